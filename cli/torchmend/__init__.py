@@ -1,0 +1,1 @@
+"""The torchmend command line."""

@@ -1,0 +1,1 @@
+"""Migrate legacy PyTorch source code."""

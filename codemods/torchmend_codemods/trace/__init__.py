@@ -1,0 +1,1 @@
+"""Evidence from running the user's code."""
