@@ -6,6 +6,7 @@ it the line end that the source has there. Equal edits of several fixes are appl
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -23,6 +24,8 @@ class ToCall(NamedTuple):
     start: int
     end: int
     method: str
+    operator: tuple[int, int]  # What lies between the receiver and the value.
+    detach: bool = False  # Call the method on `receiver.detach()`.
 
 
 class Place(NamedTuple):
@@ -33,6 +36,7 @@ class Place(NamedTuple):
     indent: str  # What it has, or would have, on a line of its own.
     previous: int  # The start of the statement before it in its block, or -1.
     size: int = 0  # For an `if` or `for`: the statements directly inside.
+    is_elif: bool = False
 
 
 class Guard(NamedTuple):
@@ -47,3 +51,12 @@ class Guard(NamedTuple):
 
 
 Edit = Change | ToCall | Guard
+
+
+def splice(text: str, changes: Iterable[Change], start: int = 0, end: int | None = None) -> str:
+    """`text[start:end]` after `changes`, which lie inside it, in order and apart."""
+    parts = []
+    for change in changes:
+        parts += [text[start : change.start], change.text]
+        start = change.end
+    return "".join(parts) + text[start:end]

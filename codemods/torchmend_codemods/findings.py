@@ -47,7 +47,6 @@ class Finding(NamedTuple):
     fixes: tuple[Fix, ...]  # The best comes first; empty for a manual finding.
     statement_lines: tuple[int, int]  # First and last line of the statement, or of its header.
     advisory: bool = False  # Only counted in summaries; does not affect the exit status.
-    cell: int | None = None  # In a notebook, counted from 1; lines then count within the cell.
 
     @property
     def safety(self) -> Safety:

@@ -11,13 +11,16 @@ class Sign(str, Enum):
 
     # Any `.data` site.
     NOT_TENSOR = "not-tensor"  # The site also ran on something that is no tensor.
-    VERSION_CONFLICT = "version-conflict"  # After the rewrite, a backward pass would raise.
+    UNCONFIRMED = "unconfirmed"  # The recorder could not rule that out.
+    BACKWARD_RAN = "backward-ran"  # A backward pass ran during or after the call.
     SPARSE = "sparse"
     INFERENCE = "inference"
     LAZY = "lazy"
-    SUBCLASS = "subclass"  # A subclass that intercepts operations, or a conjugate view.
+    SUBCLASS = (
+        "subclass"  # A subclass that intercepts operations, or a conjugate or quantized tensor.
+    )
     TRANSFORMED = "transformed"  # Under torch.jit.trace or a torch.func transform.
-    ZERO_DIM = "zero-dim"
+    VERSION_CONFLICT = "version-conflict"  # After the rewrite, a backward pass would raise.
     HAS_DIMS = "has-dims"
     REQUIRES_GRAD = "requires-grad"
     # `x.data = y`, and a value against its slot in a placeholder loop.
@@ -37,7 +40,10 @@ class Sign(str, Enum):
 
 
 class Observation(NamedTuple):
-    """Every call of one site. No calls means that the site never ran."""
+    """What one site did. Only its calls on tensors count."""
 
     calls: int = 0
     signs: frozenset[Sign] = frozenset()
+
+
+Observations = dict[str, Observation]  # Of one source, by `sites.trace_key`.

@@ -1,0 +1,165 @@
+"""Analyses and rewrites files in memory, in several processes where that pays."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from torchmend import journal
+from torchmend.discovery import Task, discover
+from torchmend.options import Options
+from torchmend.terminal import complain
+from torchmend_codemods import Finding, SourceError, engine
+from torchmend_codemods.analysis.project import Project
+from torchmend_codemods.documents import Document, decode_document, read_document
+from torchmend_codemods.edits import Change
+from torchmend_codemods.findings import Fix
+
+if TYPE_CHECKING:
+    from torchmend_codemods.trace.evidence import Evidence
+
+_POOL_FROM = 40  # Files; below it, starting processes costs more than they save.
+_CHUNK = 8
+_TREE_BUDGET = 3_000_000  # Characters of source whose syntax trees a process keeps.
+_PROGRESS_AFTER = 0.5  # Seconds.
+
+
+class Result(NamedTuple):
+    task: Task
+    document: Document | None = None  # Only where there is something to report or pass on.
+    findings: tuple[Finding, ...] = ()
+    changes: tuple[Change, ...] = ()
+    error: str = ""
+    is_stale: bool = False
+
+
+class Outcome(NamedTuple):
+    results: list[Result]  # Only those that have something to say.
+    files: int
+
+    @property
+    def errors(self) -> list[Result]:
+        return [result for result in self.results if result.error]
+
+
+class _Processor:
+    def __init__(self, options: Options, evidence: Evidence | None, rewrites: bool) -> None:
+        self._options, self._evidence, self._rewrites = options, evidence, rewrites
+        self._projects: dict[str | None, Project] = {}
+
+    def __call__(self, task: Task) -> Result | None:
+        document = None
+        try:
+            if task.error:
+                raise SourceError(task.error)
+            if task.content is None:
+                document = read_document(task.path)
+            else:
+                document = decode_document(task.path, task.content)
+            return self._analyse(task, document)
+        except SourceError as error:
+            return Result(task, error=describe(error, document))
+        except Exception as error:
+            return Result(task, error=f"left alone after an error in torchmend itself: {error!r}")
+
+    def _analyse(self, task: Task, document: Document) -> Result | None:
+        project = self._projects.get(task.root) or self._projects.setdefault(
+            task.root, Project(task.root)
+        )
+        code, evidence = document.code, self._evidence
+        project.remember(task.path, code)
+        if project.parsed_size > _TREE_BUDGET:
+            project.forget_trees()
+            gc.collect()
+        if task.is_named:
+            engine.check_parses(code, task.path, project)
+        observations = evidence.observations(task.path, code) if evidence else None
+        findings = tuple(engine.find(code, task.path, project, task.settings, observations))
+        is_stale = bool(evidence and evidence.is_stale(task.path, code))
+        if not (findings or is_stale or task.content is not None):
+            return None
+        fixes = chosen_fixes(findings, self._options) if self._rewrites else []
+        changes = tuple(engine.apply(code, fixes)) if fixes else ()
+        if changes:
+            document.rewritten(changes)  # Fails now, before any preview, if it ever would.
+        return Result(task, document, findings, changes, is_stale=is_stale)
+
+
+def describe(error: SourceError, document: Document | None) -> str:
+    if document and error.line and (place := document.locate(error.line))[0]:
+        return f"cell {place[0]}, line {place[1]}: {error.cause}"
+    return str(error)
+
+
+def chosen_fixes(findings: tuple[Finding, ...], options: Options) -> list[Fix]:
+    fixes = (finding.chosen_fix(options.unsafe, options.assign) for finding in findings)
+    return list(dict.fromkeys(filter(None, fixes)))
+
+
+def process(options: Options, rewrites: bool) -> Outcome:
+    """Run the rules on everything that the options name, and name what could not be processed."""
+    journal.recover(options.paths)
+    evidence = None
+    if options.traces:
+        from torchmend_codemods.trace.evidence import load
+
+        evidence = load(options.traces)
+    tasks = discover(options)
+    running = _run(_Processor(options, evidence, rewrites), tasks, options.jobs)
+    results = list(filter(None, _with_progress(running, len(tasks))))
+    for result in results:
+        if result.error:
+            complain(f"{result.task.shown}: {result.error}")
+        elif result.is_stale:
+            note = "changed since it was traced, so its stale evidence is not used"
+            complain(f"{result.task.shown}: {note}", "warning")
+    return Outcome(results, len(tasks))
+
+
+_in_worker: _Processor
+
+
+def _start_worker(processor: _Processor) -> None:
+    global _in_worker
+    _in_worker = processor
+    gc.disable()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _work(task: Task) -> Result | None:
+    return _in_worker(task)
+
+
+def _run(processor: _Processor, tasks: list[Task], jobs: int | None) -> Iterator[Result | None]:
+    if jobs is None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        jobs = min(cores, len(tasks) // _POOL_FROM + 1, 8)
+    if min(jobs, len(tasks)) <= 1:
+        yield from map(processor, tasks)
+        return
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _start_worker, (processor,))
+    try:
+        yield from pool.map(_work, tasks, chunksize=_CHUNK)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _with_progress(results: Iterator[Result | None], total: int) -> Iterator[Result | None]:
+    started = time.monotonic()
+    for done, result in enumerate(results, 1):
+        yield result
+        if time.monotonic() - started > _PROGRESS_AFTER and done < total and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import track
+
+            console = Console(stderr=True)
+            yield from track(results, "Analysing", total, done, console=console, transient=True)

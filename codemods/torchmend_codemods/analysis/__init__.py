@@ -1,0 +1,1 @@
+"""Facts about source code. Nothing here reports or edits."""

@@ -1,0 +1,72 @@
+"""What names say where nothing else does."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+from torchmend_codemods.analysis import values
+from torchmend_codemods.analysis.values import Kind, Role, Value
+from torchmend_codemods.analysis.vocabulary import words
+
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_TENSORS = {
+    **dict.fromkeys(words("param parameter weight bias"), values.PARAMETER),
+    **dict.fromkeys(words("grad gradient"), values.GRADIENT),
+    **dict.fromkeys(words("tensor"), values.TENSOR),
+    **dict.fromkeys(words("loss logit"), Value(Kind.TENSOR, role=Role.COMPUTED)),
+}
+_PLURALS = {f"{word}s": value for word, value in _TENSORS.items()} | {
+    "losses": _TENSORS["loss"],
+    "biases": values.PARAMETER,
+}
+# Words that qualify the word before them, as in `grad_fp32` or `params_list`.
+_QUALIFIERS = words("fp bf flat partition partitions shard accum copy list group groups")
+_SCALARS = words("lr eps epsilon tau decay momentum rate")
+_NETWORKS = words("model net network")
+_OPTIONS = words("args cfg config opt opts options hparams flags")
+_FORWARD_INPUTS = words("""
+    x y h input inputs output outputs target targets label labels mask hidden states features
+    tokens lengths ids pred
+""")
+
+
+def split(name: str) -> list[str]:
+    return [word.lower() for word in _WORDS.findall(name)]
+
+
+@cache
+def named(name: str) -> Value:
+    """What a variable or attribute of this name conventionally holds in PyTorch code."""
+    parts = split(name)
+    if parts == ["p"]:
+        return values.PARAMETER
+    if not parts or parts[-1] in _SCALARS or parts[-2:] == ["step", "size"]:
+        return values.SCALAR if parts else values.UNKNOWN
+    if parts[-1] in _OPTIONS and name != "opt":
+        return values.OTHER
+    many = False
+    while len(parts) > 1 and parts[-1] in _QUALIFIERS:
+        many |= parts.pop() in ("list", "group", "groups", "partitions")
+    word = parts[-1]
+    if word in _NETWORKS:
+        return values.NETWORK
+    if word == "logits":
+        return _TENSORS["logit"]
+    if word in _PLURALS:
+        return values.sequence(_PLURALS[word])
+    found = _TENSORS.get(word, values.UNKNOWN)
+    return values.sequence(found) if many and word in _TENSORS else found
+
+
+def is_forward_input(name: str) -> bool:
+    return any(word in _FORWARD_INPUTS for word in split(name)[-1:])
+
+
+def is_loss(name: str) -> bool:
+    return any(word.startswith(("loss", "err", "cost", "criterion")) for word in split(name))
+
+
+def is_hook(name: str) -> bool:
+    parts = split(name)
+    return parts[-1:] == ["hook"] and parts[0] not in words("register remove add create make get")

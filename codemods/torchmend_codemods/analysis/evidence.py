@@ -1,0 +1,106 @@
+"""What the code around a variable says about it: type tests, and how it is used."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis import vocabulary as vocab
+from torchmend_codemods.analysis.scopes import Scope, scope_of
+from torchmend_codemods.analysis.syntax import dotted, parent
+
+_TESTS = ("isinstance", "is_tensor", "hasattr", "type")
+
+
+def type_tests(scope: Scope, key: str) -> list[ast.Call]:
+    """The calls that ask what `key` is."""
+    if not any(name in scope.index.names or name in scope.index.attributes for name in _TESTS):
+        return []
+    calls = (syntax.call_taking(use) for use in scope.loads(key))
+    return [
+        call
+        for call in calls
+        if call and syntax.last_name(call.func) in _TESTS and call.args
+        if dotted(call.args[0]) == key
+        and (dotted(call.func) != "hasattr" or syntax.literal(call.args[-1]) == "data")
+    ]
+
+
+def outcome_at(test: ast.Call, use: ast.expr) -> bool | None:
+    """What `test` returned, where reaching `use` shows it."""
+    rebound = scope_of(use).reaching(use)
+    if any(syntax.begin(test) < binding.when <= syntax.begin(use) for binding in rebound):
+        return None
+    for condition, holds in _conditions(test, use):
+        for part, result in _implied(condition, holds):
+            if part is test:
+                return result
+    return None
+
+
+def _conditions(test: ast.Call, use: ast.expr) -> Iterator[tuple[ast.expr, bool]]:
+    """The conditions around `test` that are decided at `use`."""
+    node: ast.AST = test
+    while isinstance(node, ast.expr):
+        outer = parent(node)
+        after = syntax.begin(use) >= syntax.finish(node)
+        if isinstance(outer, ast.BoolOp) and after and syntax.contains(outer, use):
+            yield node, isinstance(outer.op, ast.And)
+        elif isinstance(outer, ast.IfExp) and node is outer.test:
+            if syntax.contains(outer, use) and not syntax.contains(node, use):
+                yield node, syntax.contains(outer.body, use)
+        elif isinstance(outer, ast.comprehension) and node in outer.ifs:
+            if syntax.contains(parent(outer), use) and not syntax.contains(node, use):
+                yield node, True
+        elif isinstance(outer, (ast.If, ast.Assert)) and after:
+            if isinstance(outer, ast.If) and syntax.contains(outer, use):
+                yield node, syntax.in_block(outer.body, use)
+            elif syntax.in_block(syntax.block_of(outer), use):
+                if isinstance(outer, ast.Assert):
+                    yield node, True
+                elif syntax.jumps(outer.body):
+                    yield node, False
+        node = outer
+
+
+def _implied(condition: ast.expr, holds: bool) -> Iterator[tuple[ast.expr, bool]]:
+    if isinstance(condition, ast.UnaryOp) and isinstance(condition.op, ast.Not):
+        yield from _implied(condition.operand, not holds)
+    elif isinstance(condition, ast.BoolOp):
+        if holds == isinstance(condition.op, ast.And):
+            for part in condition.values:
+                yield from _implied(part, holds)
+    else:
+        yield condition, holds
+
+
+def shows_tensor(use: ast.expr) -> bool:
+    """Whether this use of a variable works only on a tensor."""
+    outer = parent(use)
+    if isinstance(outer, ast.Attribute):
+        if outer.attr in ("size", "backward"):
+            call = syntax.call_of(outer)
+            return call is not None and (outer.attr == "size" or not call.args)
+        return outer.attr in vocab.TENSOR_ONLY and syntax.is_load(outer)
+    call = syntax.call_taking(use)
+    if call is None or not call.args or call.args[0] is not use:
+        return False
+    name = syntax.last_name(call.func)
+    if dotted(call.func).startswith(("torch.", "F.", "nn.init.")):
+        return name in vocab.LIKE_FACTORIES or name in vocab.TENSOR_METHODS - vocab.ALIASING
+    return name in vocab.LIKE_METHODS or name == "copy_"
+
+
+def shows_packed(use: ast.expr) -> bool:
+    call = syntax.call_taking(use)
+    unpacked = call is not None and syntax.last_name(call.func) == "pad_packed_sequence"
+    return unpacked or syntax.member_of(use) in ("batch_sizes", "sorted_indices")
+
+
+def shows_network(use: ast.expr) -> bool:
+    return syntax.member_of(use) in ("parameters", "named_parameters", "modules", "named_modules")
+
+
+def shows_array(use: ast.expr) -> bool:
+    return syntax.member_of(use) in ("astype", "toarray", "todense", "tocsr", "tocoo", "indptr")

@@ -1,0 +1,193 @@
+"""Which tensors the graphs of one function hold, and when."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import syntax, values
+from torchmend_codemods.analysis.gradmode import grad_is_off
+from torchmend_codemods.analysis.history import History, Input, Step, graph_inputs
+from torchmend_codemods.analysis.inference import Inference
+from torchmend_codemods.analysis.operations import alias_chain
+from torchmend_codemods.analysis.scopes import Scope, scope_of
+from torchmend_codemods.analysis.syntax import dotted
+from torchmend_codemods.analysis.timeline import Span, Timeline
+from torchmend_codemods.analysis.values import Kind, Role, Value, may_alias
+
+_SAVES_OPERANDS = (ast.Mult, ast.MatMult, ast.Pow)
+
+
+class Target(NamedTuple):
+    """A tensor that is written."""
+
+    value: Value
+    key: str = ""  # Its spelling in the function that is being looked at.
+
+
+class Saved(NamedTuple):
+    span: Span
+    by: ast.AST  # The operand, or the network, that puts the target in the graph.
+    certain: bool
+
+
+class Graphs:
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
+        self._history = History(inference)
+        self._timelines: dict[Scope, Timeline] = {}
+        self._clear: dict[tuple[Target, bool], set[Step]] = defaultdict(set)
+        self._computes: dict[tuple[Scope, Target], ast.AST | None] = {}
+
+    def timeline(self, scope: Scope) -> Timeline:
+        if scope not in self._timelines:
+            self._timelines[scope] = Timeline(scope, self._history)
+        return self._timelines[scope]
+
+    def target(self, node: ast.expr) -> Target:
+        return Target(self._inference.value(node).innermost(), dotted(alias_chain(node)[-1]))
+
+    def holding(self, target: Target, node: ast.AST) -> Saved | None:
+        """A graph of `node`'s own function that is alive at `node` and may have saved `target`."""
+        for span in self.timeline(scope_of(node)).pending_at(node):
+            if span.backward and span.step.value is None:
+                if self._arrives_as_graph(span):
+                    return Saved(span, span.step.node, False)
+            elif by := self._saved_in(span.step, target, span.backward is not None):
+                return Saved(span, by, span.backward is not None and _surely_saved(by, target))
+        return None
+
+    def computes_with(self, function: Scope, target: Target) -> ast.AST | None:
+        """The operand by which `target` may enter a graph that outlives `function`."""
+        key = function, target
+        if key not in self._computes:
+            self._computes[key] = None
+            exits = (e for e in self.timeline(function).exits if not grad_is_off(e))
+            steps = (Step(exit, exit, 0) for exit in exits)
+            found = (self._saved_in(step, target, True) for step in steps)
+            self._computes[key] = next(filter(None, found), None)
+        return self._computes[key]
+
+    def builds_on(self, span: Span, node: ast.expr) -> bool:
+        """Whether the value of `node` is part of the span's graph."""
+        step = span.step
+        steps = (
+            [s for s, _ in self._history.unfold([step.value], scope_of(node))] if step.value else []
+        )
+        return any(s.value and syntax.contains(s.value, node) for s in [step, *steps])
+
+    def returns_result_of(self, node: ast.expr) -> bool:
+        scope = scope_of(node)
+        results = [result.value for result in scope.index.results if result.value]
+        steps = (step.value for step, _ in self._history.unfold(results, scope))
+        return any(value and syntax.contains(value, node) for value in (*results, *steps))
+
+    def tracked_operands(self, roots: list[ast.expr], scope: Scope) -> Iterator[Value]:
+        """What `roots` compute with, outside `.data` and `detach()`."""
+        sources = [source for root in roots for source in graph_inputs(root)]
+        for step, _ in self._history.unfold(roots, scope):
+            sources += self._history.sources(step) if scope_of(step.node) is scope else []
+        return (self._operand(s) for s in sources if s.is_computed_with and not s.is_cut)
+
+    def _arrives_as_graph(self, span: Span) -> bool:
+        """Whether a parameter that reaches a backward pass was computed before the call."""
+        assert span.backward and span.use
+        parameter = self._inference.value(span.use).innermost()
+        if not parameter.may_be_tensor or parameter.role in (Role.CREATED, Role.PARAMETER):
+            return False
+        if syntax.contains(span.backward, span.use):
+            wrapped = span.backward.args and syntax.contains(span.backward.func, span.use)
+            sources = graph_inputs(span.backward.func)
+            if not wrapped and not any(s.is_computed_with for s in sources):
+                return True
+        # With no network and no weight in sight, the gradient can only be meant for the caller's.
+        roots = [*span.backward.args[:1], getattr(span.backward.func, "value", span.use)]
+        operands = self.tracked_operands(roots, scope_of(span.use))
+        return not any(o.kind is Kind.NETWORK or o.role in _LEAVES for o in operands)
+
+    def _saved_in(self, first: Step, target: Target, differentiated: bool) -> ast.AST | None:
+        clear = self._clear[target, differentiated]
+        pending, seen = [first], {first}
+        for step in pending:  # Grows as the history unfolds.
+            if step in clear or step.value is None:
+                continue
+            sources = self._history.sources(step)
+            if by := self._saved_by(step, sources, target, differentiated):
+                return by
+            earlier = (s for n, cut, _ in sources if not cut for s in self._history.steps(n))
+            for step in earlier:
+                if step not in seen:
+                    seen.add(step)
+                    pending.append(step)
+        clear |= seen
+        return None
+
+    def _saved_by(
+        self, step: Step, sources: list[Input], target: Target, differentiated: bool
+    ) -> ast.AST | None:
+        computed = [source for source in sources if source.is_computed_with]
+        if all(source.is_cut for source in computed):
+            return None
+        if not differentiated and not self._history.is_result(step):
+            return None
+        operands = [(source, self._operand(source)) for source in computed]
+        tracked = [value for source, value in operands if not source.is_cut]
+        if not any(_may_need_grad(value, differentiated) for value in tracked):
+            return None
+        # Many operations save their own result.
+        own_result = step.value in target.value.origins or dotted(step.node) == target.key != ""
+        if own_result and not step.accumulates:
+            return step.node
+        trains = differentiated or any(_is_trained(value) for value in tracked)
+        for source, value in operands:
+            if dotted(source.node) == target.key != "" and (trains or not source.is_cut):
+                return source.node
+            if value.kind is Kind.FUNCTION and value.scope:
+                # The result of a function that runs its own backward pass has no graph left.
+                is_spent = not differentiated and "backward" in value.scope.index.attributes
+                if not is_spent and self.computes_with(value.scope, Target(target.value)):
+                    return source.node
+            elif trains and may_alias(target.value, value):
+                return source.node
+        return None
+
+    def _operand(self, source: Input) -> Value:
+        node = source.node
+        value = self._inference.value(node)
+        if not syntax.call_of(node) or value.kind is Kind.NETWORK:
+            return value
+        if isinstance(node, ast.Attribute):
+            owner = self._inference.value(node.value)
+            on_self = value.kind is Kind.FUNCTION and dotted(node.value) == scope_of(node).self_name
+            if owner.kind is Kind.NETWORK and not on_self:
+                return owner
+            if dotted(getattr(node.value, "func", node)) == "super":
+                return values.NETWORK
+        if value.kind is Kind.FUNCTION:
+            return value
+        is_criterion = "criterion" in syntax.last_name(node) or "loss" in syntax.last_name(node)
+        return values.NETWORK if value.may_be_tensor and not is_criterion else values.OTHER
+
+
+_LEAVES = (Role.PARAMETER, Role.CREATED, Role.BUFFER)
+
+
+def _may_need_grad(value: Value, differentiated: bool) -> bool:
+    value = value.innermost()
+    if value.may_be_tensor:
+        return differentiated or value.role is not Role.GRADIENT
+    return value.kind in (Kind.NETWORK, Kind.FUNCTION, Kind.OBJECT)
+
+
+def _is_trained(value: Value) -> bool:
+    return value.kind is Kind.NETWORK or value.role in (Role.PARAMETER, Role.INPUT)
+
+
+def _surely_saved(operand: ast.AST, target: Target) -> bool:
+    outer = syntax.parent(operand)
+    if not isinstance(outer, ast.BinOp) or not isinstance(outer.op, _SAVES_OPERANDS):
+        return False
+    squared = isinstance(outer.op, ast.Pow) or dotted(outer.left) == dotted(outer.right)
+    return dotted(operand) == target.key and squared

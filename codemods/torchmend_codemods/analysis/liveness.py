@@ -1,0 +1,239 @@
+"""Whether autograd would object to a write, judged from the site up through its callers."""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.callers import Reference, argument_for
+from torchmend_codemods.analysis.classes import class_of_self
+from torchmend_codemods.analysis.features import Feature, Features
+from torchmend_codemods.analysis.graphs import Graphs, Saved, Target
+from torchmend_codemods.analysis.inference import Inference
+from torchmend_codemods.analysis.operations import alias_chain, operation
+from torchmend_codemods.analysis.passes import Passes, registers_hook
+from torchmend_codemods.analysis.scopes import How, Module, Scope, definitions, scope_of
+from torchmend_codemods.analysis.values import Kind, Role
+from torchmend_codemods.analysis.wording import cite, quote, where
+from torchmend_codemods.causes import Cause, Obstacle
+
+_MAX_CALL_DEPTH, _MAX_CALLER_FILES, _MAX_ANCHOR_STEPS = 6, 40, 20
+_FREES = re.compile(
+    r"\.(?:data *= *torch\.(?:empty|zeros|Tensor)\((?:0[,)]|\))|resize_\(0\)(?<=storage\(\)\.resize_\(0\)))"
+)
+
+
+class Verdict(NamedTuple):
+    obstacle: Obstacle | None = None
+    in_forward: bool = False  # Compiled, `no_grad` around a write gives a wrong gradient there.
+
+
+class Liveness:
+    def __init__(
+        self, inference: Inference, features: Features, graphs: Graphs, passes: Passes
+    ) -> None:
+        self._inference, self._features = inference, features
+        self._graphs, self._passes = graphs, passes
+        self._by_callers: dict[tuple[Scope, Target, ast.AST | None], Verdict] = {}
+        self._freeing: dict[Module, dict[Scope, Scope]] = {}
+
+    def of_write(self, node: ast.expr, tensor: ast.expr) -> Verdict:
+        """Judge a write at `node` to `tensor`, which may stand in another function."""
+        scope, target = scope_of(node), self._graphs.target(tensor)
+        if target.value.role is Role.GRADIENT:
+            if not self._features.nearby(scope, Feature.HIGHER_ORDER):
+                return Verdict(in_forward=self._passes.is_forward(scope))
+        if scope_of(tensor) is not scope:
+            target, tensor = self._carried(target, node), node
+        verdict = self._at(node, target, self._anchor(tensor), 0)
+        if verdict.obstacle is None and target.value.role is Role.PARAMETER:
+            return verdict._replace(obstacle=self._gathering(scope))
+        return verdict
+
+    def _carried(self, target: Target, alias: ast.expr) -> Target:
+        return Target(target.value, self._graphs.target(alias).key)
+
+    def _at(self, node: ast.expr, target: Target, anchor: ast.AST | None, depth: int) -> Verdict:
+        scope = scope_of(node)
+        in_forward = self._passes.is_forward(scope)
+        if saved := self._graphs.holding(target, node):
+            return Verdict(_pending(saved), in_forward)
+        is_self = isinstance(anchor, ast.arg) and anchor.arg == scope.self_name
+        if isinstance(anchor, ast.expr) or (is_self and scope.name == "__init__"):
+            return Verdict(None, in_forward)
+        if target.value.role is not Role.GRADIENT:
+            if self._passes.is_in_hook(node) or self._passes.is_autograd_function(scope):
+                place = f"`{scope.name}` at {where(node)}" if scope.name else where(node)
+                return Verdict(
+                    Obstacle(Cause.IN_PASS, f"autograd runs {place} during a pass"), True
+                )
+            if in_forward:
+                return Verdict(self._in_forward(scope, target), True)
+        if not scope.is_function or depth >= _MAX_CALL_DEPTH:
+            return Verdict()
+        key = scope, Target(target.value), anchor
+        if key not in self._by_callers:
+            self._by_callers[key] = Verdict()
+            self._by_callers[key] = self._through_callers(scope, target, anchor, depth)
+        return self._by_callers[key]
+
+    def _through_callers(
+        self, function: Scope, target: Target, anchor: ast.AST | None, depth: int
+    ) -> Verdict:
+        callers, in_forward = self._inference.callers, False
+        for reference in callers.references(function, _MAX_CALLER_FILES):
+            if not reference.certain and not self._is_plausible(reference, function):
+                continue
+            node = reference.call or syntax.call_taking(reference.node) or reference.node
+            if registers_hook(reference.node) and target.value.role is not Role.GRADIENT:
+                detail = f"`{function.name}` is registered as a hook at {where(node)}"
+                return Verdict(Obstacle(Cause.IN_PASS, detail), True)
+            given = _given(anchor, reference, function)
+            verdict = self._at(
+                node,
+                self._as_argument(target, anchor, given),
+                self._anchor(given) if given else None,
+                depth + 1,
+            )
+            if verdict.obstacle:
+                detail = verdict.obstacle.detail
+                if not detail.startswith("called from"):
+                    detail = f"called from {where(node)}, where {detail}"
+                return verdict._replace(obstacle=Obstacle(verdict.obstacle.cause, detail))
+            in_forward |= verdict.in_forward
+        if (count := len(callers.other_files(function))) > _MAX_CALLER_FILES:
+            detail = f"`{function.name}` may be called from {count} files"
+            return Verdict(Obstacle(Cause.MANY_CALLERS, detail))
+        return Verdict(None, in_forward)
+
+    def _is_plausible(self, reference: Reference, function: Scope) -> bool:
+        """Whether a call that only shares the method's name could be a call to it."""
+        call = reference.call
+        if call is None:
+            return registers_hook(reference.node)
+        has_rest = getattr(function.node, "args").vararg  # noqa: B009
+        return bool(has_rest) or len(call.args) < len(function.parameters) + (
+            not function.self_name
+        )
+
+    def _as_argument(
+        self, target: Target, anchor: ast.AST | None, given: ast.expr | None
+    ) -> Target:
+        """The target as the caller knows it."""
+        if given is None or not isinstance(anchor, ast.arg):
+            return Target(target.value)
+        passed = self._graphs.target(given)
+        if target.key == anchor.arg and passed.value.kind is Kind.TENSOR:
+            return passed
+        if passed.value.kind is Kind.NETWORK and passed.value.origins and not passed.value.scope:
+            return Target(target.value._replace(origins=passed.value.origins))
+        name, dot, rest = target.key.partition(".")
+        spelled = passed.key + dot + rest if name == anchor.arg and passed.key else ""
+        return Target(target.value, spelled)
+
+    def _anchor(self, node: ast.expr) -> ast.AST | None:
+        """What a tensor belongs to: a parameter of the function, or something that it builds."""
+        scope = scope_of(node)
+        for _ in range(_MAX_ANCHOR_STEPS):
+            node = alias_chain(node)[-1]
+            if self._is_built_here(node):
+                return node
+            if isinstance(node, ast.Attribute):
+                node = node.value
+            elif isinstance(node, ast.Call):
+                op = operation(node)
+                sole = op.builtin and (op.name != "zip" or not op.rest)
+                if op.subject is None or not (op.is_method or sole):
+                    return None
+                node = op.subject
+            else:
+                found = definitions(node)
+                if len(found) != 1 or scope_of(found[0].node) is not scope:
+                    return None
+                if found[0].how is How.PARAMETER or found[0].value is None:
+                    return found[0].node if found[0].how is How.PARAMETER else None
+                node = found[0].value
+        return None
+
+    def _is_built_here(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.Attribute) and not definitions(node):
+            return False
+        if not all(b.how is How.ASSIGNED and b.dominates(node) for b in definitions(node)[:1]):
+            return False
+        origins, scope = self._inference.value(node).innermost().origins, scope_of(node)
+        return bool(origins) and all(scope_of(origin) is scope for origin in origins)
+
+    def _in_forward(self, forward: Scope, target: Target) -> Obstacle | None:
+        if target.value.role in (Role.INPUT, Role.ANY, Role.COMPUTED):
+            detail = (
+                f"`forward` at {where(forward.node)} writes to what earlier layers may have saved"
+            )
+            return Obstacle(Cause.IN_PASS, detail)
+        if by := self._graphs.computes_with(forward, target) or self._handed_out(forward, target):
+            return Obstacle(Cause.IN_PASS, f"the forward pass computes with it ({cite(by)})")
+        return None
+
+    def _handed_out(self, forward: Scope, target: Target) -> ast.AST | None:
+        """A computation with the tensor outside the forward pass that writes it."""
+        assert forward.owner
+        member = target.key.rpartition(".")[2]
+        for use in forward.module.attributes(member) if member else ():
+            scope = scope_of(use)
+            if scope is not forward and scope.is_function and scope.name != "__init__":
+                spelled = Target(target.value, syntax.dotted(use))
+                if self._graphs.computes_with(scope, spelled) is use:
+                    return use
+        returned = (result.value for result in forward.index.results if result.value)
+        if any(self._graphs.target(value).key == target.key for value in returned):
+            for built in self._inference.callers.references(forward.owner, _MAX_CALLER_FILES):
+                if use_of_result := self._called_again(built):
+                    return use_of_result
+        return None
+
+    def _called_again(self, built: Reference) -> ast.AST | None:
+        """A call of the instance while the result of an earlier call waits for backward."""
+        if built.call is None:
+            return None
+        instance, scope = self._inference.value(built.call), scope_of(built.call)
+        targets = getattr(syntax.statement_of(built.call), "targets", ())
+        if any(isinstance(t, ast.Attribute) and class_of_self(t.value) for t in targets):
+            return built.call
+        part = Target(instance._replace(kind=Kind.TENSOR, role=Role.PARAMETER, scope=None))
+        calls = (c for c in scope.index.calls if self._inference.value(c.func) == instance)
+        return next((call for call in calls if self._graphs.holding(part, call)), None)
+
+    def _gathering(self, scope: Scope) -> Obstacle | None:
+        module = scope.module
+        if module not in self._freeing:
+            freeing = module.scopes_matching(_FREES)
+            self._freeing[module] = {each.owner or each: each for each in freeing}
+        freer = self._freeing[module].get(scope.owner or scope)
+        if freer is None or scope.name in ("__init__", "step"):
+            return None
+        return Obstacle(Cause.GATHERING, f"`{freer.name}` at {where(freer.node)} frees tensors")
+
+
+def _given(anchor: ast.AST | None, reference: Reference, function: Scope) -> ast.expr | None:
+    """The caller's expression for the parameter `anchor`."""
+    if not isinstance(anchor, ast.arg):
+        return None
+    if anchor.arg == function.self_name:
+        return reference.node.value if isinstance(reference.node, ast.Attribute) else None
+    if reference.call:
+        return argument_for(anchor, reference.call)
+    outer = syntax.call_taking(reference.node)
+    method = syntax.method_call(outer) if outer else None
+    return method[0] if method and method[1] == "apply" else None
+
+
+def _pending(saved: Saved) -> Obstacle:
+    backward = saved.span.backward
+    if saved.span.step.value is None and backward:
+        detail = f"{quote(saved.by)} is computed before the call, for {cite(backward)}"
+    elif backward:
+        detail = f"{cite(saved.by)} enters a graph that {cite(backward)} still needs"
+    else:
+        detail = f"{cite(saved.by)} enters a graph that outlives the write"
+    return Obstacle(Cause.LIVE_GRAPH, detail, saved.certain)

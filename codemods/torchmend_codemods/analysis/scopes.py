@@ -1,0 +1,417 @@
+"""Modules, classes and functions, each indexed on first use, and the names that they bind."""
+
+from __future__ import annotations
+
+import ast
+import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.syntax import begin, dotted, finish, parent
+from torchmend_codemods.errors import SourceError
+from torchmend_codemods.source import MAX_NESTING, TOO_DEEP, Source
+
+scope_of: Callable[[ast.AST], Scope] = attrgetter("scope")
+
+# Past this many candidates, a name counts as holding anything.
+_MAX_REACHING = 32
+_WORD = re.compile(r"\w")
+_ASSIGNED = re.compile(r"[^\n=(]*=(?!=)")
+_NO_CHILDREN = {"ctx", "op", "ops", "type_comment", "kind", "attr", "id", "arg", "conversion"}
+_CHILD_FIELDS: dict[type, tuple[str, ...]] = {ast.Constant: (), ast.MatchSingleton: ()}
+
+
+class How(Enum):
+    ASSIGNED = auto()
+    AUGMENTED = auto()
+    ITERATED = auto()
+    PARAMETER = auto()
+    IMPORTED = auto()
+    DEFINED = auto()
+    OPAQUE = auto()
+
+
+class Binding:
+    """One place where a name or a dotted attribute gets a value."""
+
+    __slots__ = ("annotation", "how", "node", "path", "region", "value", "when")
+
+    def __init__(self, node: ast.AST) -> None:
+        self.node = node
+        self.how = How.OPAQUE
+        self.value: ast.expr | None = None
+        self.annotation: ast.expr | None = None
+        self.path: tuple[int | None, ...] = ()  # Positions to unpack; None is a starred target.
+        self.region: ast.AST | None = None  # The lambda or comprehension that owns the name.
+        self.when = finish(node)
+        if isinstance(node, ast.arg):
+            self.how, self.annotation = How.PARAMETER, node.annotation
+            if isinstance(owner := parent(parent(node)), ast.Lambda):
+                self.how, self.region = How.OPAQUE, owner
+        elif isinstance(node, ast.alias):
+            self.how = How.IMPORTED
+        elif isinstance(node, syntax.DEFINITIONS):
+            self.how = How.DEFINED
+        else:
+            self._read_target(node)
+
+    def _read_target(self, target: ast.AST) -> None:
+        owner = parent(target)
+        while isinstance(owner, (ast.Tuple, ast.List, ast.Starred)):
+            if not isinstance(owner, ast.Starred):
+                at = next(i for i, item in enumerate(owner.elts) if item is target)
+                if any(isinstance(item, ast.Starred) for item in owner.elts[:at]):
+                    at -= len(owner.elts)
+                self.path = (None if isinstance(target, ast.Starred) else at, *self.path)
+            target, owner = owner, parent(owner)
+        if isinstance(owner, (ast.Assign, ast.AnnAssign, ast.NamedExpr)):
+            self.how, self.value, self.when = How.ASSIGNED, owner.value, finish(owner)
+            self.annotation = getattr(owner, "annotation", None)
+            while self.path and (step := self.path[0]) is not None:
+                items = self.value.elts if isinstance(self.value, syntax.DISPLAYS) else []
+                if step >= len(items) or any(isinstance(item, ast.Starred) for item in items):
+                    break
+                self.value, self.path = items[step], self.path[1:]
+        elif isinstance(owner, ast.AugAssign):
+            self.how, self.value, self.when = How.AUGMENTED, owner.value, finish(owner)
+        elif isinstance(owner, (ast.For, ast.AsyncFor, ast.comprehension)):
+            self.how, self.value, self.when = How.ITERATED, owner.iter, finish(owner.iter)
+            self.region = parent(owner) if isinstance(owner, ast.comprehension) else None
+
+    @property
+    def plain_value(self) -> ast.expr | None:
+        """The expression that the name stands for, where there is exactly one."""
+        return self.value if self.how is How.ASSIGNED and not self.path else None
+
+    def dominates(self, use: ast.AST) -> bool:
+        """Whether the binding, which comes earlier, runs on every way to `use`."""
+        if self.how is How.PARAMETER:
+            return True
+        statement = syntax.statement_of(self.node)
+        if isinstance(statement, (ast.For, ast.AsyncFor)):
+            return syntax.in_block(statement.body, use)
+        return syntax.in_block(syntax.straight_block(statement), use)
+
+
+class Index:
+    """The nodes of one scope by what they are. Lambdas and comprehensions belong to it."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.names: dict[str, list[ast.AST]] = defaultdict(list)
+        self.attributes: dict[str, list[ast.Attribute]] = defaultdict(list)
+        self.imports: list[ast.alias] = []
+        self.calls: list[ast.Call] = []
+        self.item_stores: list[ast.Subscript] = []
+        self.item_loads: list[ast.Subscript] = []
+        self.augmented: list[ast.AugAssign] = []
+        self.results: list[ast.Return | ast.Yield | ast.YieldFrom] = []
+        self.declared_outside: set[str] = set()
+        self.children: list[Scope] = []
+        self._walk(scope)
+        self.children.sort(key=lambda child: begin(child.node))
+
+    def _walk(self, scope: Scope) -> None:
+        # The hottest loop of the product, hence untyped nodes and one level of the tree at a time.
+        top: Any = scope.node
+        level: list[Any] = [*top.body, *([top.args] if scope.is_function else [])]
+        for node in level:
+            node.parent = top
+        names, attributes, known_fields = self.names, self.attributes, _CHILD_FIELDS
+        for _ in range(MAX_NESTING):
+            below: list[Any] = []
+            for node in level:
+                node.scope = scope
+                kind = type(node)
+                if kind is ast.Name:
+                    names[node.id].append(node)
+                    continue
+                if kind is ast.Attribute:
+                    attributes[node.attr].append(node)
+                    node.value.parent = node
+                    below.append(node.value)
+                    continue
+                if kind is ast.Call:
+                    self.calls.append(node)
+                elif kind in _NOTED:
+                    self._note(node, scope)
+                fields = known_fields.get(kind)
+                for field in _child_fields(kind) if fields is None else fields:
+                    child = getattr(node, field)
+                    for item in child if type(child) is list else (child,):
+                        if isinstance(item, ast.AST):
+                            item.parent = node  # type: ignore[attr-defined]
+                            below.append(item)
+            if not below:
+                return
+            level = below
+        raise SourceError(TOO_DEEP)
+
+    def _note(self, node: ast.AST, scope: Scope) -> None:
+        if isinstance(node, ast.Subscript):
+            (self.item_loads if syntax.is_load(node) else self.item_stores).append(node)
+        elif isinstance(node, ast.arg):
+            self.names[node.arg].append(node)
+        elif isinstance(node, ast.alias):
+            self.imports.append(node)
+            self.names[node.asname or node.name.partition(".")[0]].append(node)
+        elif isinstance(node, syntax.DEFINITIONS):
+            self.names[node.name].append(node)
+            self.children.append(Scope(node, scope, scope.module))
+        elif isinstance(node, ast.AugAssign):
+            self.augmented.append(node)
+        elif isinstance(node, (ast.Global, ast.Nonlocal)):
+            self.declared_outside.update(node.names)
+        elif isinstance(node, (ast.Return, ast.Yield, ast.YieldFrom)):
+            self.results.append(node)
+        elif name := getattr(node, "name", None):
+            self.names[name].append(node)
+
+
+_NOTED = {
+    *(ast.Subscript, ast.arg, ast.alias, ast.AugAssign, ast.Global, ast.Nonlocal, ast.Return),
+    *(ast.Yield, ast.YieldFrom, ast.ExceptHandler, ast.MatchAs, ast.MatchStar),
+    *syntax.DEFINITIONS,
+}
+
+
+def _child_fields(kind: type[ast.AST]) -> tuple[str, ...]:
+    skipped = _NO_CHILDREN
+    if kind in syntax.DEFINITIONS:
+        skipped = skipped | {"body", "args"}
+    _CHILD_FIELDS[kind] = tuple(field for field in kind._fields if field not in skipped)
+    return _CHILD_FIELDS[kind]
+
+
+class Scope:
+    def __init__(self, node: ast.AST, outer: Scope | None, module: Module) -> None:
+        self.node, self.outer, self.module = node, outer, module
+        self.name: str = getattr(node, "name", "")
+        self.is_function = isinstance(node, syntax.FUNCTIONS)
+        self.is_class = isinstance(node, ast.ClassDef)
+        self._occurrences: dict[str, list[ast.AST]] = {}
+        self._grouped: set[str] = set()
+        self._bindings: dict[str, list[Binding]] = {}
+        self._reaching: dict[ast.AST, list[Binding]] = {}
+        self._readers: dict[str, dict[Binding, list[ast.expr]]] = {}
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(self)
+
+    @property
+    def owner(self) -> Scope | None:
+        """The class of a method."""
+        return self.outer if self.is_function and self.outer and self.outer.is_class else None
+
+    @cached_property
+    def decorators(self) -> list[str]:
+        nodes = getattr(self.node, "decorator_list", [])
+        return [syntax.last_name(getattr(node, "func", node)) for node in nodes]
+
+    @cached_property
+    def parameters(self) -> list[ast.arg]:
+        """The positional ones."""
+        if not isinstance(self.node, syntax.FUNCTIONS):
+            return []
+        assert self.index  # Links the parameters to this scope.
+        return [*self.node.args.posonlyargs, *self.node.args.args]
+
+    @cached_property
+    def self_name(self) -> str:
+        bound = self.owner and self.parameters and "staticmethod" not in self.decorators
+        return self.parameters[0].arg if bound else ""
+
+    def chain(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.outer
+
+    def child(self, node: ast.AST) -> Scope:
+        return self.index.children[bisect_left(self._child_lines, getattr(node, "lineno", 0))]
+
+    @cached_property
+    def _child_lines(self) -> list[int]:
+        return [begin(child.node) >> 24 for child in self.index.children]
+
+    def child_at(self, line: int) -> Scope | None:
+        at = bisect_right(self._child_lines, line)
+        child = self.index.children[at - 1] if at else None
+        return child if child and line <= finish(child.node) >> 24 else None
+
+    def occurrences(self, key: str) -> list[ast.AST]:
+        """Every node that spells the name or dotted attribute `key`, in source order."""
+        if key not in self._occurrences:
+            member = key.rpartition(".")[2]
+            if member == key:
+                self._occurrences[key] = sorted(self.index.names.get(key, ()), key=begin)
+            elif member not in self._grouped:
+                self._grouped.add(member)
+                for node in sorted(self.index.attributes.get(member, ()), key=begin):
+                    if spelling := dotted(node):
+                        self._occurrences.setdefault(spelling, []).append(node)
+        return self._occurrences.get(key, [])
+
+    def loads(self, key: str) -> list[ast.expr]:
+        nodes = self.occurrences(key)
+        return [node for node in nodes if isinstance(node, ast.expr) and syntax.is_load(node)]
+
+    def bindings(self, key: str) -> list[Binding]:
+        if key not in self._bindings:
+            found = [Binding(node) for node in self.occurrences(key) if not syntax.is_load(node)]
+            self._bindings[key] = sorted(found, key=attrgetter("when"))
+        return self._bindings[key]
+
+    def reaching(self, use: ast.expr) -> list[Binding]:
+        """The bindings that can give the name or dotted attribute `use` its value.
+
+        A name that the scope does not bind gets all bindings of the scope that does.
+        """
+        if use not in self._reaching:
+            key = dotted(use)
+            found = self._reaching_here(key, use) if key else []
+            if isinstance(use, ast.Name) and (not found or key in self.index.declared_outside):
+                found = found + self._outer_bindings(key)
+            self._reaching[use] = found
+        return self._reaching[use]
+
+    def readers(self, binding: Binding) -> list[ast.expr]:
+        """The uses in this scope that `binding` reaches."""
+        key = dotted(binding.node) or getattr(binding.node, "arg", "")
+        if key not in self._readers:
+            self._readers[key] = readers = defaultdict(list)
+            for use in self.occurrences(key):
+                reads = syntax.is_load(use) or isinstance(parent(use), ast.AugAssign)
+                if reads and isinstance(use, ast.expr):
+                    for reaching in self.reaching(use):
+                        readers[reaching].append(use)
+        return self._readers[key].get(binding, [])
+
+    def captures(self, name: str) -> list[ast.expr]:
+        """The uses of this scope's `name` in the functions and classes inside it."""
+        if not self.index.children:
+            return []
+        return [
+            use
+            for inner in self.module.scopes_with(name)
+            if inner is not self and self in inner.chain()
+            for use in inner.loads(name)
+            if any(scope_of(binding.node) is self for binding in inner.reaching(use))
+        ]
+
+    def _reaching_here(self, key: str, use: ast.expr) -> list[Binding]:
+        bindings = self.bindings(key)
+        if not bindings:
+            return []
+        if inner := self._region_binding(key, use):
+            return [inner]
+        split = bisect_right(bindings, begin(use), key=attrgetter("when"))
+        found, certain_from = [], 0
+        for at in range(split - 1, -1, -1):
+            binding = bindings[at]
+            if len(found) > _MAX_REACHING:
+                return [*found, Binding(use)]
+            if not binding.region and syntax.can_follow(binding.node, use):
+                found.append(binding)
+                if binding.dominates(use):
+                    certain_from = binding.when
+                    break
+        loops = [loop for loop in syntax.loops_around(use) if begin(loop) >= certain_from]
+        if loops:
+            last = bisect_right(bindings, finish(loops[-1]), key=attrgetter("when"))
+            carried = bindings[max(split, last - _MAX_REACHING) : last]
+            found += [binding for binding in carried if not binding.region]
+        return found
+
+    def _region_binding(self, key: str, use: ast.expr) -> Binding | None:
+        outer: ast.AST = use
+        while not isinstance(outer := parent(outer), ast.stmt):
+            if isinstance(outer, (ast.Lambda, *syntax.COMPREHENSIONS)):
+                bindings = self.bindings(key)
+                first = bisect_left(bindings, begin(outer), key=attrgetter("when"))
+                last = bisect_right(bindings, finish(outer), key=attrgetter("when"))
+                for binding in bindings[first:last]:
+                    in_source = binding.value and syntax.contains(binding.value, use)
+                    if binding.region is outer and not in_source:
+                        return binding
+        return None
+
+    def _outer_bindings(self, name: str) -> list[Binding]:
+        for scope in self.chain():
+            visible = scope is not self and not scope.is_class
+            if visible and (found := [b for b in scope.bindings(name) if not b.region]):
+                return found
+        return []
+
+
+def binding_at(target: ast.AST) -> Binding:
+    """The binding that the name, attribute or parameter `target` makes."""
+    bindings = scope_of(target).bindings(dotted(target) or getattr(target, "arg", ""))
+    first = bisect_left(bindings, begin(target), key=attrgetter("when"))
+    found = (bindings[at] for at in range(first, len(bindings)) if bindings[at].node is target)
+    return next(found, None) or Binding(target)
+
+
+def definitions(use: ast.expr) -> list[Binding]:
+    return scope_of(use).reaching(use)
+
+
+def only_value(use: ast.expr) -> ast.expr | None:
+    """The one expression that a name stands for at `use`."""
+    found = definitions(use) if isinstance(use, ast.Name) else []
+    return found[0].plain_value if len(found) == 1 else None
+
+
+class Module:
+    def __init__(self, path: str, text: str, tree: ast.Module) -> None:
+        self.path, self.tree = path, tree
+        self.source = Source(text)
+        self.scope = Scope(tree, None, self)
+        self._with_word: dict[str, list[Scope]] = {}
+
+    def scopes_with(self, word: str) -> list[Scope]:
+        """The scopes whose text has `word`, found without indexing the others."""
+        if word not in self._with_word:
+            self._with_word[word] = self.scopes_at(find_word(self.source.text, word))
+        return self._with_word[word]
+
+    def scopes_matching(self, pattern: re.Pattern[str]) -> list[Scope]:
+        return self.scopes_at(match.start() for match in pattern.finditer(self.source.text))
+
+    def scopes_at(self, offsets: Iterable[int]) -> list[Scope]:
+        found: dict[Scope, None] = {}
+        for offset in offsets:
+            line, scope = self.source.line_at(offset), self.scope
+            while inner := scope.child_at(line):
+                scope = inner
+            found[scope] = None
+        return list(found)
+
+    def attributes(self, name: str) -> list[ast.Attribute]:
+        scopes = self.scopes_with(name)
+        nodes = (node for scope in scopes for node in scope.index.attributes.get(name, ()))
+        return sorted(nodes, key=begin)
+
+    def stores(self, name: str) -> list[ast.Attribute]:
+        """The attributes called `name` that the module assigns."""
+        text = self.source.text
+        offsets = (at for at in find_word(text, name) if _ASSIGNED.match(text, at + len(name)))
+        scopes = self.scopes_at(at for at in offsets if text[at - 1] == ".")
+        nodes = (node for scope in scopes for node in scope.index.attributes.get(name, ()))
+        return sorted((node for node in nodes if isinstance(node.ctx, ast.Store)), key=begin)
+
+
+def find_word(text: str, word: str) -> Iterator[int]:
+    """Like a regular expression with word boundaries, without the cost of compiling one."""
+    at = text.find(word)
+    while at >= 0:
+        end = at + len(word)
+        if not (_WORD.match(text, end) or (at and _WORD.match(text, at - 1))):
+            yield at
+        at = text.find(word, end)

@@ -1,0 +1,1 @@
+"""Helpers that rules share to turn facts into edits and findings."""

@@ -1,0 +1,178 @@
+"""`x.data = y`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.construction import just_built
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.intents import Intent
+from torchmend_codemods.analysis.scopes import Binding
+from torchmend_codemods.analysis.sites import Form, Site
+from torchmend_codemods.analysis.wording import quote
+from torchmend_codemods.causes import Cause, Obstacle
+from torchmend_codemods.edits import Edit, ToCall
+from torchmend_codemods.findings import Finding, Fix
+from torchmend_codemods.planning import accesses, guards, places, reports, transfers
+from torchmend_codemods.rules import Rule
+
+Method = Literal["copy", "set"]
+
+
+class Verdict(NamedTuple):
+    intent: Intent
+    methods: tuple[Method, ...]  # The best first; a safe one stands alone.
+    obstacle: Obstacle | None
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    for head in facts.sites(Form.ASSIGNMENT):
+        targets = [site for site in (head, *head.operands) if site.form is Form.ASSIGNMENT]
+        if impossible := _impossible(facts, head, targets):
+            message = f"{quote(head.node)} is rebound"
+            yield from reports.site_findings(facts, head, message, impossible)
+            continue
+        verdicts = [_judge(facts, site, len(targets) > 1) for site in targets]
+        worst = min(verdicts, key=lambda verdict: (bool(verdict.methods), not verdict.obstacle))
+        obstacle = worst.obstacle or accesses.operands(facts, head, False).obstacle
+        fixes: list[Fix] = []
+        for method in worst.methods:
+            chosen = [method if verdict.obstacle else verdict.methods[0] for verdict in verdicts]
+            edits = _rewrite(facts, head, list(zip(targets, chosen, strict=True)))
+            fixes += _assuming(reports.fix(edits, obstacle, method), worst)
+        message = f"{quote(head.node)} is rebound ({worst.intent.value})"
+        yield from reports.site_findings(facts, head, message, obstacle, fixes)
+
+
+def _assuming(fixes: list[Fix], verdict: Verdict) -> list[Fix]:
+    """Give the second choice its own assumption."""
+    own = {"copy": Cause.LAYOUT.assumption, "set": Cause.SHARING.assumption}
+    is_about_layout = verdict.obstacle and verdict.obstacle.cause.assumption in own.values()
+    return [fix._replace(assumption=own[fix.form]) if is_about_layout else fix for fix in fixes]
+
+
+def _impossible(facts: Facts, head: Site, targets: list[Site]) -> Obstacle | None:
+    statement = head.statement
+    if not isinstance(statement, (ast.Assign, ast.AnnAssign)) or statement.value is None:
+        return Obstacle(Cause.NO_EQUIVALENT, "this kind of statement has no in-place form", True)
+    for site in targets:
+        if facts.holders.is_temporary_view(site.receiver):
+            detail = f"{quote(site.receiver)} is a temporary view, so this changes nothing"
+            return Obstacle(Cause.NO_EQUIVALENT, detail, True)
+        nested = any(o is not site and syntax.contains(site.node, o.node) for o in head.operands)
+        if nested or "#" in facts.source.code(site.node):
+            return Obstacle(Cause.NO_EQUIVALENT, "the target is too involved to rewrite", True)
+    return None
+
+
+def _judge(facts: Facts, site: Site, is_one_of_several: bool) -> Verdict:
+    binding, tensor = Binding(site.node), site.receiver
+    value = binding.value
+    assert value
+    shares = len(getattr(site.statement, "targets", ())) > 1
+    if binding.path:
+        unpacked = Obstacle(Cause.SHARING, f"the items of {quote(value)} are unknown")
+        return Verdict(Intent.SHARE, ("set", "copy"), accesses.obstacle(facts, site) or unpacked)
+    intent = facts.intents.of(tensor, value)
+    if intent is Intent.CAST:
+        detail = f"{quote(value)} has another dtype or device"
+        return Verdict(intent, (), Obstacle(Cause.CAST, detail))
+    if is_one_of_several and intent is Intent.SHARE and not shares:
+        intent = Intent.RESTORE
+    hazard = accesses.obstacle(facts, site)
+    against_copy = transfers.against_copy(facts, site, value)
+    if shares and not against_copy:
+        against_copy = Obstacle(Cause.SHARING, "the other targets share the value")
+    if against_copy is None:
+        return Verdict(Intent.UPDATE, ("copy", "set") if hazard else ("copy",), hazard)
+    against_set = transfers.against_set(facts, site, value, intent)
+    if against_set is None:
+        return Verdict(intent, ("set",), hazard)
+    if against_set.cause is Cause.CAST:
+        return Verdict(Intent.CAST, (), against_set)
+    if intent is not Intent.UPDATE:
+        return Verdict(intent, ("set",), hazard or against_set)
+    # A new tensor has no wrapper yet, and only `set_` leaves other holders their values.
+    is_copy = against_copy.cause is Cause.LAYOUT and not shares
+    if is_copy and not just_built(tensor, facts.inference) and not facts.holders.holder(tensor):
+        return Verdict(intent, ("copy", "set"), hazard or against_copy)
+    return Verdict(intent, ("set", "copy"), hazard or against_copy)
+
+
+def _rewrite(facts: Facts, head: Site, chosen: list[tuple[Site, Method]]) -> list[Edit]:
+    statement, source = head.statement, facts.source
+    assert isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value
+    is_simple = getattr(statement, "targets", [head.node]) == [head.node]
+    calls_in_target = any(isinstance(node, ast.Call) for node in ast.walk(head.receiver))
+    can_guard = guards.runs_without_grad(facts, statement) or facts.grad_mode.can_turn_off(
+        statement
+    )
+    if is_simple and can_guard and not (calls_in_target and "(" in source.code(statement.value)):
+        operator = source.end(head.receiver), source.start(statement.value)
+        call = ToCall(source.start(statement), source.end(statement), f"{chosen[0][1]}_", operator)
+        return [
+            *accesses.operands(facts, head, True).edits,
+            call,
+            *guards.no_grad(facts, statement),
+        ]
+    # The value is evaluated first, as it was, and with autograd on.
+    edits, lines, names = accesses.operands(facts, head, False).edits, [], []
+    for site, method in chosen:
+        name = _temporary(site, names)
+        names.append(name)
+        edits.append(places.replace(site.node, name))
+        lines.append(
+            f"{source.code(site.node).removesuffix('data').rstrip('. ')}.{method}_({name})"
+        )
+    return [*edits, *guards.no_grad_after(facts, statement, lines)]
+
+
+def _temporary(site: Site, taken: list[str]) -> str:
+    base = f"new_{syntax.last_name(site.receiver).strip('_') or 'value'}"
+    candidates = (base, f"{base}_data", *(f"{base}_{n}" for n in range(2, len(taken) + 3)))
+    return places.unused_name(site.node, *(name for name in candidates if name not in taken))
+
+
+RULE = Rule(
+    name="data-assignment",
+    summary="Replace `x.data = y` with `copy_` or `set_` under `torch.no_grad()`",
+    why="""The assignment swaps a tensor's storage behind autograd's back, and `torch.compile`
+    rejects it. `copy_` overwrites the values and `set_` takes over the storage. They differ, in
+    silence, wherever a storage has another holder, so the choice follows the intent.""",
+    before="""
+    import torch
+    from torch import nn
+
+    def clip(critic):
+        for p in critic.parameters():
+            p.data = p.data.clamp(-0.1, 0.1)
+
+    def pruned():
+        layer = nn.Linear(4, 6, bias=False)
+        layer.weight.data = layer.weight.data[:3].clone()
+        return layer
+    """,
+    after="""
+    import torch
+    from torch import nn
+
+    def clip(critic):
+        for p in critic.parameters():
+            with torch.no_grad():
+                p.copy_(p.clamp(-0.1, 0.1))
+
+    def pruned():
+        layer = nn.Linear(4, 6, bias=False)
+        with torch.no_grad():
+            layer.weight.set_(layer.weight[:3].clone())
+        return layer
+    """,
+    held_back="""`copy_` needs the same shape, dtype, device and strides, and no other holder of
+    either storage. `set_` needs the same dtype and device, and a tensor that was just built or
+    needs no gradient: on a parameter it silently ends DistributedDataParallel's gradient sync.
+    Both need no live graph. A cast or move is always manual.""",
+    find=find,
+)

@@ -1,0 +1,45 @@
+"""`x.data.requires_grad` and other state that `.data` does not share with x."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.sites import Form
+from torchmend_codemods.analysis.vocabulary import FLAG_SETTERS
+from torchmend_codemods.analysis.wording import quote
+from torchmend_codemods.causes import Cause, Obstacle
+from torchmend_codemods.findings import Finding
+from torchmend_codemods.planning import reports
+from torchmend_codemods.rules import Rule
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    for site in facts.sites(Form.AUTOGRAD_STATE):
+        member, name = syntax.parent(site.node), syntax.member_of(site.node)
+        if name in FLAG_SETTERS or not syntax.is_load(member):
+            detail = "setting it does nothing"
+        else:
+            detail = "it is always " + ("False" if name == "requires_grad" else "the same")
+        message = f"{quote(member)} is not the state of {quote(site.receiver)}"
+        yield from reports.site_findings(
+            facts, site, message, Obstacle(Cause.AUTOGRAD_STATE, detail)
+        )
+
+
+RULE = Rule(
+    name="data-autograd-state",
+    summary="Report autograd state that is read or set through `.data`",
+    why="""`.data` is a new tensor with no history: its `requires_grad` is always False, and
+    setting it changes nothing. Code that does either is probably a bug.""",
+    before="""
+    import torch
+
+    def freeze(layer):
+        layer.weight.data.requires_grad = False
+    """,
+    after="",
+    held_back="Always: dropping `.data` changes what the program does.",
+    find=find,
+)

@@ -1,0 +1,104 @@
+"""Follows aliases and shared storages after the call that made them."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from .graphs import Graphs
+from .ledger import Ledger
+from .tensors import Tensors
+
+
+class _Counter:
+    """Tells whether a tensor was written since the last look."""
+
+    def __init__(self, tensors: Tensors, tensor: Any) -> None:
+        self._probe = tensors.probe(tensor)
+        self._version = self._probe._version
+
+    def has_moved(self) -> bool:
+        seen, self._version = self._version, self._probe._version
+        return bool(seen != self._version)
+
+
+class _Alias:
+    """What `x.data` returned. After the rewrite, it and x share a version counter."""
+
+    def __init__(self, tensors: Tensors, sites: tuple[int, ...], tensor: Any, alias: Any) -> None:
+        self.sites, self.alive = sites, weakref.ref(alias)
+        self._of_tensor, self._of_alias = tensors.identities(tensor), (alias._cdata,)
+        self._tensor, self._alias = _Counter(tensors, tensor), _Counter(tensors, alias)
+
+    def look(self, watches: Watches) -> None:
+        if self._alias.has_moved():
+            watches.written(self.sites, self._of_tensor)
+        if self._tensor.has_moved():
+            watches.graphs.write(self.sites, self._of_alias)
+
+
+class _Sharing:
+    """After `x.data = y`, a write to either shows in the other for as long as y lives."""
+
+    def __init__(self, watches: Watches, sites: tuple[int, ...], tensor: Any, value: Any) -> None:
+        self.sites, self._tensors = sites, watches.tensors
+        self._counters = [_Counter(self._tensors, each) for each in (tensor, value)]
+        self.storage: int = self._tensors.identities(value)[1]
+        self._has_ended = False
+        self.alive = weakref.ref(value, lambda _: self._end(watches))
+
+    def look(self, watches: Watches) -> None:
+        if not self._has_ended and any([counter.has_moved() for counter in self._counters]):  # noqa: C419
+            watches.ledger.mark(self.sites, "new-storage-shared")
+
+    def _end(self, watches: Watches) -> None:
+        self.look(watches)
+        self._has_ended = True
+        watches.sharing.pop(self.storage, None)
+
+
+class Watches:
+    def __init__(self, tensors: Tensors, ledger: Ledger, graphs: Graphs) -> None:
+        self.tensors, self.ledger, self.graphs = tensors, ledger, graphs
+        self.sharing: dict[int, _Sharing] = {}
+        self._recent: list[_Alias] = []
+        self._lasting: list[_Alias] = []
+
+    def follow_alias(self, sites: tuple[int, ...], tensor: Any, alias: Any) -> None:
+        self._recent.append(_Alias(self.tensors, sites, tensor, alias))
+        if len(self._recent) > 16:
+            self.look_at_recent()
+
+    def follow_sharing(self, sites: tuple[int, ...], tensor: Any, value: Any) -> None:
+        self.touch(self.tensors.identities(value)[1])
+        watch = _Sharing(self, sites, tensor, value)
+        self.sharing[watch.storage] = watch
+
+    def written(self, sites: tuple[int, ...], identities: tuple[int, int]) -> None:
+        self.graphs.write(sites, identities)
+        self.touch(identities[1])
+
+    def touch(self, storage: int) -> None:
+        """Note that a storage is written or handed on, which matters if it is shared."""
+        watch = self.sharing.get(storage)
+        if watch:
+            self.ledger.mark(watch.sites, "new-storage-shared")
+
+    def look_at_recent(self) -> None:
+        if self._recent:
+            recent, self._recent = self._recent, []
+            alive = self._look(recent)
+            self._lasting += alive[:-8]
+            self._recent += alive[-8:]
+
+    def look_at_all(self) -> None:
+        self.look_at_recent()
+        lasting, self._lasting = self._lasting, []
+        self._lasting += self._look(lasting)[-2000:]
+        for watch in list(self.sharing.values()):
+            watch.look(self)
+
+    def _look(self, aliases: list[_Alias]) -> list[_Alias]:
+        for alias in aliases:
+            alias.look(self)
+        return [alias for alias in aliases if alias.alive() is not None]
