@@ -19,6 +19,7 @@ from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.documents import Document, decode_document, read_document
 from torchmend_codemods.edits import Change
 from torchmend_codemods.findings import Fix
+from torchmend_codemods.source import check_syntax
 
 if TYPE_CHECKING:
     from torchmend_codemods.trace.evidence import Evidence
@@ -73,13 +74,13 @@ class _Processor:
         )
         code, evidence = document.code, self._evidence
         project.remember(task.path, code)
-        if project.parsed_size > _TREE_BUDGET:
-            project.forget_trees()
-            gc.collect()
         if task.is_named:
-            engine.check_parses(code, task.path, project)
+            check_syntax(code)
         observations = evidence.observations(task.path, code) if evidence else None
         findings = tuple(engine.find(code, task.path, project, task.settings, observations))
+        if findings and project.parsed_size > _TREE_BUDGET:
+            project.forget_trees()
+            gc.collect()
         is_stale = bool(evidence and evidence.is_stale(task.path, code))
         if not (findings or is_stale or task.content is not None):
             return None

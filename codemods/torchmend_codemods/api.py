@@ -13,6 +13,7 @@ from torchmend_codemods.errors import unknown_choice
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.rules import all_rules
 from torchmend_codemods.settings import Settings
+from torchmend_codemods.source import check_syntax
 
 _BOM = "\ufeff"
 
@@ -45,7 +46,7 @@ def migrate(
     file = "<source>" if path is None else os.path.abspath(path)
     project = Project(None if path is None else find_root(os.path.dirname(file)))
     code = source.removeprefix(_BOM)
-    engine.check_parses(code, file, project)
+    check_syntax(code)
     findings = engine.find(code, file, project, settings)
     fixes = filter(None, (finding.chosen_fix(unsafe, assign) for finding in findings))
     bom = _BOM * source.startswith(_BOM)

@@ -13,7 +13,7 @@ from torchmend_codemods.errors import SourceError
 from torchmend_codemods.findings import Finding, Fix
 from torchmend_codemods.rules import Rule, all_rules
 from torchmend_codemods.settings import Settings
-from torchmend_codemods.source import MAX_NESTING, Source, check_compiles
+from torchmend_codemods.source import MAX_NESTING, Source, check_compiles, check_syntax
 from torchmend_codemods.suppression import unsuppressed
 from torchmend_codemods.trace.signs import Observations
 from torchmend_codemods.transforms import carry_out
@@ -31,12 +31,6 @@ def applicable_rules(text: str, settings: Settings) -> list[Rule]:
     return [rule for rule in rules if rule.offsets in hits]
 
 
-def check_parses(text: str, path: str, project: Project) -> None:
-    """Raise `SourceError` for a broken source, which `find` skips if no rule may apply."""
-    with deep_recursion():
-        project.open(path, text)
-
-
 def find(
     text: str,
     path: str,
@@ -49,8 +43,11 @@ def find(
     if not rules:
         return []
     with deep_recursion():
-        facts = Facts(project.open(path, text), project, settings, observations)
+        module = project.open(path, text)
+        facts = Facts(module, project, settings, observations)
         found = [f._replace(rule=rule.name) for rule in rules for f in rule.find(facts)]
+        if module.outline.has_doubts or (found and not module.outline.is_whole):
+            check_syntax(text)
     found.sort(
         key=lambda finding: (finding.line, finding.column, finding.end_line, finding.end_column)
     )

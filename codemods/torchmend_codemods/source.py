@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import symtable
 import sys
 import warnings
 from bisect import bisect_right
@@ -83,6 +84,16 @@ def parse(text: str) -> ast.Module:
     tree = _compile(text, ast.PyCF_ONLY_AST)
     assert isinstance(tree, ast.Module)
     return tree
+
+
+def check_syntax(text: str) -> None:
+    """Like `parse`, without the cost of building a tree."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            symtable.symtable(text, "<source>", "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        parse(text)
 
 
 def check_compiles(text: str) -> None:

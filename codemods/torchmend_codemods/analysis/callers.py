@@ -5,17 +5,19 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.names import spelled_import
 from torchmend_codemods.analysis.project import Project
-from torchmend_codemods.analysis.scopes import Module, Scope, find_word, scope_of
+from torchmend_codemods.analysis.scopes import Module, Scope, find_use, scope_of
 from torchmend_codemods.analysis.values import Kind, Value
 
+# Of the users of a very common class, only so many are searched for its inner workings.
+_MAX_SEARCHED = 60
 _RENAMED = re.compile(r"\s+as\s+(\w+)")
-_DEFINED = ("def ", "class ")
 
 
 class Reference(NamedTuple):
@@ -35,31 +37,42 @@ class Callers:
         self._files: dict[Scope, list[str]] = {}
         self._references: dict[tuple[Scope, str], list[Reference]] = {}
 
-    def references(self, target: Scope, max_files: int | None = None) -> Iterator[Reference]:
+    def references(self, target: Scope, max_files: int) -> Iterator[Reference]:
         """The expressions that name `target`, a function or class, those in its own file first."""
-        if target.name == "__init__" and target.owner:
-            target = target.owner
+        target = _as_named(target)
         yield from self._in_module(target, target.module)
-        for path in self.other_files(target)[:max_files]:
+        for path in islice(self.other_files(target), max_files):
             if module := self._project.module(path):
                 yield from self._in_module(target, module)
 
-    def other_files(self, target: Scope) -> list[str]:
+    def subclasses(self, cls: Scope, mentioning: str) -> Iterator[Scope]:
+        """The classes that derive from `cls` directly, in the files that have a word."""
+        users = islice(self.other_files(cls), _MAX_SEARCHED)
+        paths = (path for path in users if mentioning in self._project.text(path))
+        for module in filter(None, chain([cls.module], map(self._project.module, paths))):
+            for child in module.scope.index.children:
+                bases = getattr(child.node, "bases", ())
+                if any(syntax.last_name(base) == cls.name for base in bases):
+                    yield child
+
+    def other_files(self, target: Scope) -> Iterator[str]:
         """The other files that may refer to `target`."""
-        if target not in self._files:
-            paths: list[str] = []
-            if target.outer and not target.outer.is_function:
-                paths += self._project.importers(target.module.path)
-            if target.owner:
-                paths += [cls.module.path for cls in self._classes.lineage(target.owner).classes]
-            word = f".{target.name}" if target.owner else target.name
-            self._files[target] = [
-                path
-                for path in dict.fromkeys(paths)
-                if path != target.module.path and word in (text := self._project.text(path))
-                if any(not text.endswith(_DEFINED, 0, at) for at in find_word(text, target.name))
-            ]
-        return self._files[target]
+        target = _as_named(target)
+        project, own, cls = self._project, target.module.path, target.owner
+        is_exported = (cls or target).outer is target.module.scope
+        paths = project.users(own, (cls or target).name) if is_exported else []
+        if cls is None:
+            yield from paths
+            return
+        if cls not in self._files:
+            # An instance reaches files that never name its class.
+            bases = [base.module.path for base in self._classes.lineage(cls).classes]
+            importers = project.importers(own) if is_exported else ()
+            self._files[cls] = [p for p in dict.fromkeys([*bases, *paths, *importers]) if p != own]
+        is_private = target.name.startswith("_") and len(self._files[cls]) > _MAX_SEARCHED
+        for path in self._files[cls][:_MAX_SEARCHED] if is_private else self._files[cls]:
+            if project.mentions(path, f".{target.name}"):
+                yield path
 
     def _in_module(self, target: Scope, module: Module) -> list[Reference]:
         key = target, module.path
@@ -88,19 +101,24 @@ class Callers:
         return Reference(node, False) if unresolved or _is_any_network(receiver) else None
 
 
+def _as_named(target: Scope) -> Scope:
+    """A constructor is called by the name of its class."""
+    return target.owner if target.name == "__init__" and target.owner else target
+
+
 def _is_any_network(value: Value) -> bool:
     return value.kind is Kind.NETWORK and value.name in ("", "Module")
 
 
 def _mentions(module: Module, target: Scope) -> Iterator[ast.expr]:
     text, names = module.source.text, [target.name]
-    for at in find_word(text, target.name) if module is not target.module else ():
-        if renamed := _RENAMED.match(text, at + len(target.name)):
-            names.append(renamed[1])
+    if module is not target.module and not target.owner:
+        renamed = (_RENAMED.match(text, end) for end in find_use(text, target.name))
+        names += [match[1] for match in renamed if match]
     for name in names:
-        offsets = (at for at in find_word(text, name) if not text.endswith(_DEFINED, 0, at))
-        for scope in module.scopes_at(offsets):
-            yield from scope.loads(name)
+        ends = find_use(text, "." * bool(target.owner) + name)
+        for scope in module.scopes_at(end - 1 for end in ends):
+            yield from () if target.owner else scope.loads(name)
             yield from filter(syntax.is_load, scope.index.attributes.get(name, ()))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.scopes import Binding, Scope, binding_at, scope_of
 from torchmend_codemods.analysis.values import Kind, Value
 
-_REGISTERS = ("register_buffer", "register_parameter", "add_module")
+_REGISTERS = re.compile("register_(?:buffer|parameter|module)")
 
 
 class Lineage(NamedTuple):
@@ -67,13 +68,11 @@ class Classes:
     def registration(self, cls: Scope, name: str) -> ast.Call | None:
         """The call that registers `name` as a buffer, parameter or submodule."""
         for owner in self.lineage(cls).classes:
-            text = owner.module.source.text
-            if f'"{name}"' not in text and f"'{name}'" not in text:
-                continue
-            for method in owner.module.scopes_with(name):
+            module = owner.module
+            for method in module.scopes_matching(_REGISTERS):
                 for call in method.index.calls if method.owner is owner else ():
-                    registers = syntax.last_name(call.func) in _REGISTERS and len(call.args) > 1
-                    if registers and syntax.literal(call.args[0]) == name:
+                    registers = _REGISTERS.fullmatch(syntax.last_name(call.func))
+                    if registers and call.args[1:] and syntax.literal(call.args[0]) == name:
                         return call
         return None
 

@@ -24,6 +24,11 @@ _PLURALS = {f"{word}s": value for word, value in _TENSORS.items()} | {
 _QUALIFIERS = words("fp bf flat partition partitions shard accum copy list group groups")
 _SCALARS = words("lr eps epsilon tau decay momentum rate")
 _NETWORKS = words("model net network")
+_VERBS = words("add build convert create get init load make prepare register remove setup wrap")
+_SETTINGS = words("""
+    device dtype size dim shape name key prefix path dir idx index id rank len length numel offset
+    config cfg mode
+""")
 _OPTIONS = words("args cfg config opt opts options hparams flags")
 _FORWARD_INPUTS = words("""
     x y h input inputs output outputs target targets label labels mask hidden states features
@@ -39,7 +44,7 @@ def split(name: str) -> list[str]:
 def named(name: str) -> Value:
     """What a variable or attribute of this name conventionally holds in PyTorch code."""
     parts = split(name)
-    if parts == ["p"]:
+    if parts == ["p"] or parts[1:][-1:] == ["w"]:
         return values.PARAMETER
     if not parts or parts[-1] in _SCALARS or parts[-2:] == ["step", "size"]:
         return values.SCALAR if parts else values.UNKNOWN
@@ -59,6 +64,16 @@ def named(name: str) -> Value:
     return values.sequence(found) if many and word in _TENSORS else found
 
 
+def may_name_layer(name: str) -> bool:
+    """Whether something that is called by this name is a network, not a function about one."""
+    return named(name) is values.NETWORK and split(name)[0] not in _VERBS
+
+
+def is_setting(name: str) -> bool:
+    """Whether a parameter of this name is not worth following to its callers."""
+    return any(word in _SETTINGS for word in split(name)[-1:])
+
+
 def is_forward_input(name: str) -> bool:
     return any(word in _FORWARD_INPUTS for word in split(name)[-1:])
 
@@ -69,4 +84,4 @@ def is_loss(name: str) -> bool:
 
 def is_hook(name: str) -> bool:
     parts = split(name)
-    return parts[-1:] == ["hook"] and parts[0] not in words("register remove add create make get")
+    return parts[-1:] == ["hook"] and parts[0] not in _VERBS

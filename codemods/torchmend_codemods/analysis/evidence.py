@@ -10,22 +10,6 @@ from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.scopes import Scope, scope_of
 from torchmend_codemods.analysis.syntax import dotted, parent
 
-_TESTS = ("isinstance", "is_tensor", "hasattr", "type")
-
-
-def type_tests(scope: Scope, key: str) -> list[ast.Call]:
-    """The calls that ask what `key` is."""
-    if not any(name in scope.index.names or name in scope.index.attributes for name in _TESTS):
-        return []
-    calls = (syntax.call_taking(use) for use in scope.loads(key))
-    return [
-        call
-        for call in calls
-        if call and syntax.last_name(call.func) in _TESTS and call.args
-        if dotted(call.args[0]) == key
-        and (dotted(call.func) != "hasattr" or syntax.literal(call.args[-1]) == "data")
-    ]
-
 
 def outcome_at(test: ast.Call, use: ast.expr) -> bool | None:
     """What `test` returned, where reaching `use` shows it."""
@@ -82,7 +66,7 @@ def shows_tensor(use: ast.expr) -> bool:
         if outer.attr in ("size", "backward"):
             call = syntax.call_of(outer)
             return call is not None and (outer.attr == "size" or not call.args)
-        return outer.attr in vocab.TENSOR_ONLY and syntax.is_load(outer)
+        return (outer.attr in vocab.TENSOR_ONLY or outer.attr == "clone") and syntax.is_load(outer)
     call = syntax.call_taking(use)
     if call is None or not call.args or call.args[0] is not use:
         return False

@@ -97,8 +97,7 @@ class Features:
         """The files that use a top-level definition, and the neighbours of all of these."""
         if definition not in self._neighbours:
             project, own = self._project, definition.module.path
-            importers = project.importers(own) if definition.name else []
-            users = [path for path in importers if definition.name in project.text(path)]
+            users = project.users(own, definition.name) if definition.name else []
             found = dict.fromkeys(users)
             for path in (own, *users) if len(users) <= _HUB else (own,):
                 for neighbours in (project.imports(path), project.importers(path)):

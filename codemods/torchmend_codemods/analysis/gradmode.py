@@ -83,7 +83,7 @@ class GradMode:
             return op.name not in ("next", "exec", "eval", "map", "filter", "setattr")
         if function := self._inference.function(op.call):
             return self._function_is_plain(function)
-        if not op.is_method or self._inference.value(op.call.func).kind is Kind.NETWORK:
+        if not op.is_method or self._inference.glance(op.call.func).kind is Kind.NETWORK:
             return False
         listing = op.name.removeprefix("named_") in ("parameters", "buffers", "modules")
         return op.name in vocab.TENSOR_METHODS or op.name in _PLAIN_METHODS or listing
@@ -96,7 +96,7 @@ class GradMode:
         is_temporary = isinstance(chain[-1], (ast.Call, ast.BinOp))
         if is_temporary or any(map(detaches, chain)):
             return False
-        return self._inference.value(chain[-1]).role is not Role.GRADIENT
+        return self._inference.glance(chain[-1]).role is not Role.GRADIENT
 
     def _attribute_is_plain(self, node: ast.Attribute) -> bool:
         if node.attr in vocab.PARAMETER_MEMBERS:
@@ -105,7 +105,7 @@ class GradMode:
                 return False
         if node.attr == "data" or node.attr in vocab.TENSOR_METHODS:
             return True
-        cls = self._inference.value(node.value).scope
+        cls = self._inference.glance(node.value).scope
         fields = self._inference.classes.fields(cls, node.attr) if cls and cls.is_class else []
         if not fields or not isinstance(fields[0].node, syntax.FUNCTIONS) or syntax.call_of(node):
             return True

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import syntax, values
+from torchmend_codemods.analysis.classes import class_of_self
 from torchmend_codemods.analysis.gradmode import grad_is_off
 from torchmend_codemods.analysis.history import History, Input, Step, graph_inputs
 from torchmend_codemods.analysis.inference import Inference
@@ -39,7 +41,7 @@ class Graphs:
         self._history = History(inference)
         self._timelines: dict[Scope, Timeline] = {}
         self._clear: dict[tuple[Target, bool], set[Step]] = defaultdict(set)
-        self._computes: dict[tuple[Scope, Target], ast.AST | None] = {}
+        self._computes: dict[tuple[Scope, Target, bool], ast.AST | None] = {}
 
     def timeline(self, scope: Scope) -> Timeline:
         if scope not in self._timelines:
@@ -49,24 +51,28 @@ class Graphs:
     def target(self, node: ast.expr) -> Target:
         return Target(self._inference.value(node).innermost(), dotted(alias_chain(node)[-1]))
 
-    def holding(self, target: Target, node: ast.AST) -> Saved | None:
-        """A graph of `node`'s own function that is alive at `node` and may have saved `target`."""
+    def holding(self, target: Target, node: ast.AST) -> Iterator[Saved]:
+        """The graphs of `node`'s own function that are alive at it and may have saved `target`."""
         for span in self.timeline(scope_of(node)).pending_at(node):
+            if span.backward is None and scope_of(node).name == "step":
+                continue  # What an optimizer computes is not differentiated.
             if span.backward and span.step.value is None:
                 if self._arrives_as_graph(span):
-                    return Saved(span, span.step.node, False)
+                    yield Saved(span, span.step.node, False)
             elif by := self._saved_in(span.step, target, span.backward is not None):
-                return Saved(span, by, span.backward is not None and _surely_saved(by, target))
-        return None
+                yield Saved(span, by, span.backward is not None and _surely_saved(by, target))
 
-    def computes_with(self, function: Scope, target: Target) -> ast.AST | None:
+    def computes_with(
+        self, function: Scope, target: Target, differentiated: bool = True
+    ) -> ast.AST | None:
         """The operand by which `target` may enter a graph that outlives `function`."""
-        key = function, target
+        key = function, target, differentiated
         if key not in self._computes:
             self._computes[key] = None
-            exits = (e for e in self.timeline(function).exits if not grad_is_off(e))
-            steps = (Step(exit, exit, 0) for exit in exits)
-            found = (self._saved_in(step, target, True) for step in steps)
+            results = (result.value for result in function.index.results if result.value)
+            steps = (Step(value, value, 0) for value in results if not grad_is_off(value))
+            stored = self._history.stored_on_objects(function)
+            found = (self._saved_in(s, target, differentiated) for s in chain(steps, stored))
             self._computes[key] = next(filter(None, found), None)
         return self._computes[key]
 
@@ -132,7 +138,7 @@ class Graphs:
             return None
         if not differentiated and not self._history.is_result(step):
             return None
-        operands = [(source, self._operand(source)) for source in computed]
+        operands = [(s, self._operand(s)) for s in computed if not self._is_handed_on(s.node)]
         tracked = [value for source, value in operands if not source.is_cut]
         if not any(_may_need_grad(value, differentiated) for value in tracked):
             return None
@@ -147,19 +153,30 @@ class Graphs:
             if value.kind is Kind.FUNCTION and value.scope:
                 # The result of a function that runs its own backward pass has no graph left.
                 is_spent = not differentiated and "backward" in value.scope.index.attributes
-                if not is_spent and self.computes_with(value.scope, Target(target.value)):
+                if not is_spent and self.computes_with(
+                    value.scope, Target(target.value), differentiated
+                ):
                     return source.node
             elif trains and may_alias(target.value, value):
                 return source.node
         return None
 
+    def _is_handed_on(self, node: ast.expr) -> bool:
+        """Whether `node` is the argument of a function that is judged by its own body."""
+        call = syntax.call_taking(node)
+        callee = self._inference.glance(call.func) if call else None
+        is_plain = callee is None or self._inference.glance(node).kind is not Kind.NETWORK
+        return bool(callee and callee.kind is Kind.FUNCTION and is_plain) and not syntax.member_of(
+            node
+        )
+
     def _operand(self, source: Input) -> Value:
         node = source.node
-        value = self._inference.value(node)
+        value = self._inference.glance(node)
         if not syntax.call_of(node) or value.kind is Kind.NETWORK:
             return value
         if isinstance(node, ast.Attribute):
-            owner = self._inference.value(node.value)
+            owner = self._inference.glance(node.value)
             on_self = value.kind is Kind.FUNCTION and dotted(node.value) == scope_of(node).self_name
             if owner.kind is Kind.NETWORK and not on_self:
                 return owner
@@ -167,6 +184,10 @@ class Graphs:
                 return values.NETWORK
         if value.kind is Kind.FUNCTION:
             return value
+        # An unknown callable may be a network; an unknown object's method, only if it takes input.
+        if isinstance(node, ast.Attribute) and not class_of_self(node.value):
+            call = syntax.call_of(node)
+            return values.NETWORK if call and call.args and value.may_be_tensor else values.OTHER
         is_criterion = "criterion" in syntax.last_name(node) or "loss" in syntax.last_name(node)
         return values.NETWORK if value.may_be_tensor and not is_criterion else values.OTHER
 

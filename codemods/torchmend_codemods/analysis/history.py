@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from torchmend_codemods.analysis.operations import Operation, operation
 from torchmend_codemods.analysis.scopes import (
     Binding,
     How,
+    Module,
     Scope,
     binding_at,
     definitions,
@@ -27,6 +29,7 @@ from torchmend_codemods.analysis.vocabulary import words
 _NO_GRAPH = vocab.METADATA | vocab.NEW_METHODS | vocab.LIKE_FACTORIES | vocab.FACTORIES
 _ARITHMETIC_BUILTINS = words("sum max min abs pow")
 _OPAQUE_TO_GRAPHS = (ast.Constant, ast.Compare, ast.JoinedStr, ast.Lambda, ast.comprehension)
+_BACKWARD = re.compile(r"\.backward\(")
 _STATIC = (How.IMPORTED, How.DEFINED)
 _LISTING = words("""
     items values get pop copy parameters named_parameters buffers named_buffers modules
@@ -105,6 +108,7 @@ class History:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._steps: dict[Binding, list[Step]] = {}
+        self._run_backward: dict[Module, set[str]] = {}
         self._sources: dict[Step, list[Input]] = {}
         self._differentiated: dict[Scope, list[Step]] = {}
 
@@ -154,7 +158,10 @@ class History:
         """The stored results that a call to a function of the same file runs backward on."""
         module = scope_of(call).module
         name = syntax.last_name(call.func)
-        if not any(scope.name == name for scope in module.scopes_with("backward")):
+        if module not in self._run_backward:
+            scopes = module.scopes_matching(_BACKWARD)
+            self._run_backward[module] = {scope.name for scope in scopes}
+        if name not in self._run_backward[module]:
             return []
         function = self._inference.function(call)
         if function and function not in self._differentiated:
@@ -182,6 +189,6 @@ class History:
         """Whether the step is known to give a computed tensor."""
         if step.value is None:
             return False
-        value = self._inference.value(step.value)
+        value = self._inference.glance(step.value)
         parts = value.items if value.kind is Kind.CONTAINER else (value,)
         return any(part.innermost().role is Role.COMPUTED for part in parts)

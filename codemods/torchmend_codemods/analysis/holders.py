@@ -123,7 +123,7 @@ class Holders:
         return True
 
     def _holder_in(self, module: Module, own: Scope, value: Value) -> ast.expr | None:
-        scopes = module.scopes_matching(_CANDIDATES)
+        scopes = list(module.scopes_matching(_CANDIDATES))
         if value.origins:
             scopes += [scope_of(o) for o in value.origins if scope_of(o).module is module]
         for scope in sorted(set(scopes) - {own}, key=lambda s: getattr(s.node, "lineno", 0)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from itertools import islice
 from collections.abc import Callable, Hashable, Iterator
 
 from torchmend_codemods.analysis import conventions, evidence, library, syntax, values
@@ -12,6 +13,7 @@ from torchmend_codemods.analysis.callers import Callers, argument_for
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.containers import additions
 from torchmend_codemods.analysis.features import Features
+from torchmend_codemods.analysis.memo import REACH, Memo
 from torchmend_codemods.analysis.names import Names, imported_name, spelled_import
 from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.scopes import (
@@ -26,7 +28,7 @@ from torchmend_codemods.analysis.syntax import dotted, parent
 from torchmend_codemods.analysis.values import Kind, Role, Value, join, made, sequence
 from torchmend_codemods.settings import Settings
 
-_MAX_DEPTH = 60
+_RIVALS = (Kind.PACKED, Kind.ARRAY, Kind.DOUBTFUL)
 # Types need a sample of the callers, not all of them.
 _CALLER_FILES, _CALLERS = 3, 12
 
@@ -34,45 +36,35 @@ _CALLER_FILES, _CALLERS = 3, 12
 class Inference:
     def __init__(self, project: Project, features: Features, settings: Settings) -> None:
         self._names, self._features, self._settings = Names(project), features, settings
-        self.classes = Classes(self.value)
-        self.callers = Callers(project, self.classes, self.value)
-        self._known: dict[Hashable, Value] = {}
-        self._active: set[Hashable] = set()
-        self._cycles = 0
+        self._memo = Memo()
+        self.classes = Classes(self._named)
+        self.callers = Callers(project, self.classes, self.glance)
 
     def value(self, node: ast.expr) -> Value:
-        return self._known.get(node) or self._once(node, lambda: self._evaluate(node))
+        return self._memo.final.get(node) or self._memo.get(node, self._evaluate)
+
+    def glance(self, node: ast.expr) -> Value:
+        """What `node` holds, judged by the code close to it."""
+        return self._memo.final.get(node) or self._memo.nearby(node, self._evaluate, 1)
+
+    def local(self, node: ast.expr) -> Value:
+        """What `node` holds, judged by its own function and by what is already known."""
+        return self._memo.final.get(node) or self._memo.nearby(node, self._evaluate, 0)
 
     def bound(self, binding: Binding) -> Value:
-        return self._known.get(binding) or self._once(binding, lambda: self._bound(binding))
+        return self._memo.get(binding, self._bound)
+
+    def _named(self, node: ast.expr) -> Value:
+        """A base class, which is the same however far the question has come."""
+        return self._memo.get(node, self._evaluate, self._memo.reach - 1)
 
     def function(self, call: ast.Call) -> Scope | None:
         """The project's function that `call` runs."""
-        callee = self.value(call.func)
+        callee = self.glance(call.func)
         if callee.scope is None or callee.kind is Kind.FUNCTION:
             return callee.scope
         entry = {Kind.CLASS: "__init__", Kind.NETWORK: "forward", Kind.OBJECT: "__call__"}
         return self._member(callee, entry[callee.kind]).scope if callee.kind in entry else None
-
-    def _once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        if key in self._known:
-            return self._known[key]
-        if key in self._active:
-            self._cycles += 1
-            return values.NOTHING
-        if len(self._active) > _MAX_DEPTH:
-            return values.UNKNOWN
-        cycles = self._cycles
-        self._active.add(key)
-        try:
-            value = compute()
-        finally:
-            self._active.discard(key)
-        if value.kind is not Kind.NOTHING or cycles == self._cycles or not self._active:
-            self._known[key] = value
-        elif self._cycles > 20_000:
-            self._known[key] = value = values.UNKNOWN
-        return value
 
     def _evaluate(self, node: ast.expr) -> Value:
         if isinstance(node, (ast.Name, ast.Attribute)):
@@ -116,7 +108,7 @@ class Inference:
         key, scope = dotted(node), scope_of(node)
         if declared := self._declared(key or f".{syntax.last_name(node)}"):
             return declared
-        tests = evidence.type_tests(scope, key) if key else []
+        tests = scope.type_tests.get(key, ())
         outcomes = [(self._tested(test), evidence.outcome_at(test, node)) for test in tests]
         for tested, outcome in outcomes:
             if outcome and not tested.is_unknown:
@@ -125,8 +117,10 @@ class Inference:
                 defined = self._defined(node)
                 return values.DOUBTFUL if defined.may_be_tensor else defined
         value = self._defined(node)
-        rivals = (t.kind for t, outcome in outcomes if outcome is None)
-        if value.may_be_tensor and {Kind.PACKED, Kind.ARRAY, Kind.DOUBTFUL} & set(rivals):
+        rivals = [
+            tested for tested, outcome in outcomes if outcome is None and tested.kind in _RIVALS
+        ]
+        if rivals and value.may_be_tensor:
             return values.DOUBTFUL
         if value.kind not in (Kind.UNKNOWN, Kind.DOUBTFUL) and not self._is_unset(node, value):
             return value
@@ -138,7 +132,7 @@ class Inference:
     def _is_unset(self, node: ast.expr, value: Value) -> bool:
         """Whether all that is seen of an attribute is None, so that it is set out of sight."""
         unset = value.kind is Kind.NOTHING or value.items == (values.NOTHING,)
-        return unset and isinstance(node, ast.Attribute) and not self._active - {node}
+        return unset and isinstance(node, ast.Attribute) and self._memo.is_outermost()
 
     def _declared(self, key: str) -> Value | None:
         for names, value in (
@@ -168,6 +162,8 @@ class Inference:
     def _by_convention(self, node: ast.Name | ast.Attribute, value: Value) -> Value:
         name, scope = syntax.last_name(node), scope_of(node)
         named = conventions.named(name)
+        if syntax.call_of(node) and not conventions.may_name_layer(name):
+            return value
         if named.kind in (Kind.SCALAR, Kind.OTHER):
             return (
                 named if value.is_unknown and not self._usage(node).kind is Kind.TENSOR else value
@@ -201,7 +197,7 @@ class Inference:
         return self._used_as((scope, key), None)
 
     def _used_as(self, variable: Binding | tuple[Scope, str], uses: list[ast.expr] | None) -> Value:
-        def decide() -> Value:
+        def decide(_: object) -> Value:
             seen = variable[0].loads(variable[1]) if isinstance(variable, tuple) else uses or []
             for shows, value in (
                 (evidence.shows_packed, values.PACKED),
@@ -214,7 +210,7 @@ class Inference:
                     return value
             return values.UNKNOWN
 
-        return self._once(("usage", variable), decide)
+        return self._memo.get(("usage", variable), decide)
 
     def _becomes_data(self, use: ast.expr) -> bool:
         statement = parent(use)
@@ -262,8 +258,8 @@ class Inference:
         if name == "grad" and owner.may_be_tensor and self._features.uses_torch(module):
             lookalike = self._features.has_lookalike(module, name)
             return member if lookalike else values.GRADIENT._replace(origins=owner.origins)
-        if name == "param_groups":
-            return sequence(sequence(values.UNKNOWN, "dict"))
+        if table := library.table(name, syntax.last_name(node.value)):
+            return table
         if name == "module" and owner.name.endswith("Parallel"):
             return owner.item()
         if (role := _layer_role(name)) and self._features.uses_torch(module):
@@ -276,7 +272,7 @@ class Inference:
             and owner.kind is Kind.OBJECT
         ):
             return member
-        return self._once((module, name), lambda: self._assigned_anywhere(node))
+        return self._memo.get((module, name), lambda _: self._assigned_anywhere(node), 1)
 
     def _assigned_anywhere(self, node: ast.Attribute) -> Value:
         """Judge an attribute of an unknown object by the module's attributes of that name."""
@@ -294,7 +290,9 @@ class Inference:
         cls = owner.scope
         if cls is None or not cls.is_class:
             return values.UNKNOWN
-        return self._once((cls, name), lambda: self._field(cls, name))
+        fields = self.classes.fields(cls, name)
+        is_method = bool(fields) and fields[0].how is How.DEFINED
+        return self._memo.get((cls, name), lambda _: self._field(cls, name), not is_method)
 
     def _field(self, cls: Scope, name: str) -> Value:
         fields = self.classes.fields(cls, name)
@@ -304,10 +302,16 @@ class Inference:
             return self._returned(value.scope) if is_property else value
         if value.is_unknown and (call := self.classes.registration(cls, name)):
             given, how = self.value(call.args[1]), syntax.last_name(call.func)
-            if how == "add_module":
+            if how == "register_module":
                 return given
             role = Role.BUFFER if how == "register_buffer" else Role.PARAMETER
             return made(role, call)._replace(origins=given.origins | {call})
+        if value.kind is Kind.NOTHING and not name.startswith("__"):
+            # A mixin or a base class leaves the attribute to those that derive from it.
+            heirs = islice(self.callers.subclasses(cls, f"self.{name} ="), _CALLER_FILES)
+            fields = [field for heir in heirs for field in self.classes.fields(heir, name)]
+            value = join(map(self.bound, fields))
+            value = value if value.innermost().kind is Kind.TENSOR else values.UNKNOWN
         if value.role is Role.CREATED:
             value = value._replace(role=Role.BUFFER)
         return value if fields else values.UNKNOWN
@@ -337,7 +341,9 @@ class Inference:
             value = sequence(value.item()) if position is None else value.item(position)
         if value.kind is Kind.CONTAINER and binding.how is How.ASSIGNED:
             value = self._filled(binding, value)
-        return declared if value.is_unknown and not declared.is_unknown else value
+        promised = declared.innermost()
+        agrees = promised.is_unknown or promised.kind is value.innermost().kind
+        return value if agrees or value.kind is Kind.TENSOR else declared
 
     def _filled(self, binding: Binding, container: Value) -> Value:
         for addition in additions(binding):
@@ -373,7 +379,9 @@ class Inference:
             return declared._replace(role=Role.INPUT) if is_input else declared
         if not declared.is_unknown and (declared.kind is not Kind.NETWORK or declared.scope):
             return declared
-        passed = join(self._passed(parameter))
+        if declared.is_unknown and conventions.is_setting(parameter.arg):
+            return declared
+        passed = self._memo.get(("passed", parameter), lambda _: join(self._passed(parameter)), 1)
         if declared.kind is Kind.NETWORK:
             return passed if passed.kind is Kind.NETWORK else declared
         if passed.kind is Kind.NOTHING:
@@ -383,8 +391,10 @@ class Inference:
         return passed
 
     def _passed(self, parameter: ast.arg) -> Iterator[Value]:
-        references = self.callers.references(scope_of(parameter), _CALLER_FILES)
-        for _, reference in zip(range(_CALLERS), references, strict=False):
+        # Only the first steps of a question are worth opening other files.
+        files = _CALLER_FILES if self._memo.reach >= REACH - 2 else 0
+        references = self.callers.references(scope_of(parameter), files)
+        for reference in islice(references, _CALLERS):
             if reference.certain and reference.call:
                 if given := argument_for(parameter, reference.call):
                     yield self.value(given)
@@ -433,7 +443,7 @@ class Inference:
 
     def _construct(self, cls: Scope, call: ast.Call) -> Value:
         instance = self._instance(cls)
-        parts = [self.value(given) for given in syntax.arguments(call) if dotted(given)]
+        parts = [self.glance(given) for given in syntax.arguments(call) if dotted(given)]
         wrapped = [p.origins for p in parts if p.kind in (Kind.NETWORK, Kind.TENSOR, Kind.OBJECT)]
         origins = frozenset([call]).union(*wrapped) if all(wrapped) else frozenset()
         return instance._replace(origins=origins)
@@ -452,7 +462,7 @@ class Inference:
         return output if returned.is_unknown else returned
 
     def _returned(self, function: Scope) -> Value:
-        def compute() -> Value:
+        def compute(_: object) -> Value:
             annotation = getattr(function.node, "returns", None)
             declared = self._annotated(annotation) if annotation else values.UNKNOWN
             if not declared.is_unknown:
@@ -463,7 +473,7 @@ class Inference:
                 return sequence(join(produced))
             return join(produced) if produced else values.UNKNOWN
 
-        return self._once(function, compute)
+        return self._memo.get(function, compute, 1)
 
 
 def _arithmetic(node: ast.expr, *operands: Value) -> Value:

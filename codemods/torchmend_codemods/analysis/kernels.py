@@ -39,7 +39,7 @@ class Kernels:
 
     def call(self, op: Operation) -> Layout:
         name, unknown = op.tensor_name, opaque(symbol(op.call))
-        if self._inference.value(op.call.func).kind is Kind.NETWORK:
+        if self._inference.glance(op.call.func).kind is Kind.NETWORK:
             return self._layer(op) or unknown
         if op.is_torch and name in vocab.FACTORIES:
             return self._factory(op)
@@ -60,8 +60,10 @@ class Kernels:
     def _is_overridden(self, op: Operation) -> bool:
         if not op.is_method or op.subject is None:
             return False
-        receiver = self._inference.value(op.subject).innermost()
-        return not receiver.may_be_tensor or self._inference.function(op.call) is not None
+        receiver = self._inference.local(op.subject).innermost()
+        return not receiver.may_be_tensor or (
+            receiver.scope is not None and self._inference.function(op.call) is not None
+        )
 
     def _computed(self, op: Operation, subject: ast.expr, source: Layout) -> Layout:
         name, unknown = op.name, opaque(symbol(op.call))
@@ -253,7 +255,7 @@ class Kernels:
                 model = self._sizes.dtype(given)._replace(device=source.device)
             elif name == "type":
                 model = self._sizes.dtype(given)._replace(device=unknown)
-            elif name == "type_as" or self._inference.value(given).kind is Kind.TENSOR:
+            elif name == "type_as" or self._inference.local(given).kind is Kind.TENSOR:
                 model = self._layout(given)
             else:
                 model = opaque(unknown)
@@ -281,7 +283,7 @@ class Kernels:
 
     def _is_index(self, node: ast.expr) -> bool:
         is_flag = isinstance(syntax.literal(node), bool)
-        return self._inference.value(node).kind is Kind.SCALAR and not is_flag
+        return self._inference.local(node).kind is Kind.SCALAR and not is_flag
 
     def _layer(self, op: Operation) -> Layout | None:
         built = self._sizes.resolve(op.call.func)

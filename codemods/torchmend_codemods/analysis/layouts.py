@@ -145,7 +145,8 @@ class Layouts:
                     return self.of(before[0].plain_value)._replace(constant=False, fresh=False)
         elif binding.how is How.ASSIGNED and value:
             is_cell = (
-                isinstance(value, ast.Call) and self._inference.value(value.func).name == "LSTMCell"
+                isinstance(value, ast.Call)
+                and self._inference.glance(value.func).name == "LSTMCell"
             )
             if not binding.path or is_cell:
                 return self.of(value)
@@ -224,7 +225,7 @@ class Layouts:
         return layout if statements else layout._replace(shape=first.shape)
 
     def _opaque(self, node: ast.expr) -> Layout:
-        role = self._inference.value(node).innermost().role
+        role = self._inference.local(node).innermost().role
         integers = self._features.nearby if role is Role.PARAMETER else None
         floating = role is Role.GRADIENT or (
             integers is not None and not integers(scope_of(node), Feature.INTEGER_PARAMETERS)
@@ -237,7 +238,7 @@ class Layouts:
         if (scope, key) not in self._relayouts:
             self._relayouts[scope, key] = _Relayouts(self, scope.loads(key) if key else [])
         last = self._relayouts[scope, key].last_before(node)
-        if not ignore_calls and self._inference.value(node).innermost().role in _OWNED:
+        if not ignore_calls and self._inference.local(node).innermost().role in _OWNED:
             calls = self._opaque_calls(scope)
             at = bisect_right(calls, begin(node))
             built = definitions(node) or definitions(getattr(node, "value", node))
@@ -254,7 +255,7 @@ class Layouts:
                 if (
                     converts
                     and op.subject
-                    and self._inference.value(op.subject).kind is not Kind.TENSOR
+                    and self._inference.local(op.subject).kind is not Kind.TENSOR
                 ):
                     found.append(finish(op.call))
                 elif syntax.is_discarded(op.call) and not (op.is_torch or op.builtin):

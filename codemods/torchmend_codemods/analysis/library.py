@@ -197,6 +197,18 @@ def _container_method(receiver: Value, name: str, call: ast.Call, evaluate: Eval
     return receiver if name == "copy" else values.UNKNOWN
 
 
+def table(name: str, owner: str) -> Value | None:
+    """The containers that modules and optimizers keep their tensors in."""
+    buffers = sequence(_MEMBERS_OF_NETWORKS["buffers"], "dict")
+    if name == "state" and "optim" in owner:
+        return sequence(buffers, "dict")
+    return {
+        "param_groups": sequence(sequence(values.UNKNOWN, "dict")),
+        "_parameters": sequence(values.PARAMETER, "dict"),
+        "_buffers": buffers,
+    }.get(name)
+
+
 def annotated_external(name: str) -> Value:
     """An instance of the class that an annotation or `isinstance` names."""
     last = name.rpartition(".")[2]

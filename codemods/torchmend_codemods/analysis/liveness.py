@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from itertools import islice
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import syntax
@@ -15,11 +16,13 @@ from torchmend_codemods.analysis.inference import Inference
 from torchmend_codemods.analysis.operations import alias_chain, operation
 from torchmend_codemods.analysis.passes import Passes, registers_hook
 from torchmend_codemods.analysis.scopes import How, Module, Scope, definitions, scope_of
+from torchmend_codemods.analysis.triage import Triage
 from torchmend_codemods.analysis.values import Kind, Role
 from torchmend_codemods.analysis.wording import cite, quote, where
 from torchmend_codemods.causes import Cause, Obstacle
 
 _MAX_CALL_DEPTH, _MAX_CALLER_FILES, _MAX_ANCHOR_STEPS = 6, 40, 20
+_FILES_AFAR = 6
 _FREES = re.compile(
     r"\.(?:data *= *torch\.(?:empty|zeros|Tensor)\((?:0[,)]|\))|resize_\(0\)(?<=storage\(\)\.resize_\(0\)))"
 )
@@ -36,7 +39,8 @@ class Liveness:
     ) -> None:
         self._inference, self._features = inference, features
         self._graphs, self._passes = graphs, passes
-        self._by_callers: dict[tuple[Scope, Target, ast.AST | None], Verdict] = {}
+        self._by_callers: dict[tuple[Scope, Target, ast.AST | None, int], Verdict] = {}
+        self._triage = Triage()
         self._freeing: dict[Module, dict[Scope, Scope]] = {}
 
     def of_write(self, node: ast.expr, tensor: ast.expr) -> Verdict:
@@ -58,8 +62,10 @@ class Liveness:
     def _at(self, node: ast.expr, target: Target, anchor: ast.AST | None, depth: int) -> Verdict:
         scope = scope_of(node)
         in_forward = self._passes.is_forward(scope)
-        if saved := self._graphs.holding(target, node):
-            return Verdict(_pending(saved), in_forward)
+        spelling = target.key or getattr(anchor, "arg", "")
+        if not depth or self._triage.may_hold_graph(scope, spelling):
+            if saved := next(self._graphs.holding(target, node), None):
+                return Verdict(_pending(saved), in_forward)
         is_self = isinstance(anchor, ast.arg) and anchor.arg == scope.self_name
         if isinstance(anchor, ast.expr) or (is_self and scope.name == "__init__"):
             return Verdict(None, in_forward)
@@ -71,9 +77,11 @@ class Liveness:
                 )
             if in_forward:
                 return Verdict(self._in_forward(scope, target), True)
-        if not scope.is_function or depth >= _MAX_CALL_DEPTH:
+        # A constructor that merely passes on what it was given runs before training does.
+        is_setup = scope.name == "__init__" and depth > 0
+        if not scope.is_function or is_setup or depth >= _MAX_CALL_DEPTH:
             return Verdict()
-        key = scope, Target(target.value), anchor
+        key = scope, Target(target.value), anchor, depth
         if key not in self._by_callers:
             self._by_callers[key] = Verdict()
             self._by_callers[key] = self._through_callers(scope, target, anchor, depth)
@@ -83,7 +91,7 @@ class Liveness:
         self, function: Scope, target: Target, anchor: ast.AST | None, depth: int
     ) -> Verdict:
         callers, in_forward = self._inference.callers, False
-        for reference in callers.references(function, _MAX_CALLER_FILES):
+        for reference in callers.references(function, _FILES_AFAR if depth else _MAX_CALLER_FILES):
             if not reference.certain and not self._is_plausible(reference, function):
                 continue
             node = reference.call or syntax.call_taking(reference.node) or reference.node
@@ -95,7 +103,8 @@ class Liveness:
                 node,
                 self._as_argument(target, anchor, given),
                 self._anchor(given) if given else None,
-                depth + 1,
+                # A caller that only may be one counts for more.
+                depth + (1 if reference.certain else 3),
             )
             if verdict.obstacle:
                 detail = verdict.obstacle.detail
@@ -103,8 +112,8 @@ class Liveness:
                     detail = f"called from {where(node)}, where {detail}"
                 return verdict._replace(obstacle=Obstacle(verdict.obstacle.cause, detail))
             in_forward |= verdict.in_forward
-        if (count := len(callers.other_files(function))) > _MAX_CALLER_FILES:
-            detail = f"`{function.name}` may be called from {count} files"
+        if not depth and any(islice(callers.other_files(function), _MAX_CALLER_FILES, None)):
+            detail = f"`{function.name}` may be called from more than {_MAX_CALLER_FILES} files"
             return Verdict(Obstacle(Cause.MANY_CALLERS, detail))
         return Verdict(None, in_forward)
 
@@ -162,7 +171,7 @@ class Liveness:
             return False
         if not all(b.how is How.ASSIGNED and b.dominates(node) for b in definitions(node)[:1]):
             return False
-        origins, scope = self._inference.value(node).innermost().origins, scope_of(node)
+        origins, scope = self._inference.glance(node).innermost().origins, scope_of(node)
         return bool(origins) and all(scope_of(origin) is scope for origin in origins)
 
     def _in_forward(self, forward: Scope, target: Target) -> Obstacle | None:
@@ -202,7 +211,7 @@ class Liveness:
             return built.call
         part = Target(instance._replace(kind=Kind.TENSOR, role=Role.PARAMETER, scope=None))
         calls = (c for c in scope.index.calls if self._inference.value(c.func) == instance)
-        return next((call for call in calls if self._graphs.holding(part, call)), None)
+        return next((call for call in calls if any(self._graphs.holding(part, call))), None)
 
     def _gathering(self, scope: Scope) -> Obstacle | None:
         module = scope.module

@@ -129,4 +129,4 @@ class Passes:
             if scope not in found and scope.outer and len(found) < _MAX_REACH:
                 found[scope] = use
                 for call in scope.index.calls:
-                    pending += self._bodies(self._inference.value(call.func))
+                    pending += self._bodies(self._inference.glance(call.func))

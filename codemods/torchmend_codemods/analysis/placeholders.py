@@ -22,8 +22,11 @@ from torchmend_codemods.analysis.wording import cite, quote, where
 from torchmend_codemods.causes import Cause, Obstacle
 
 _STORE = re.compile(r"\](?: *[-+*]?=(?!=)|(?:\.data)?\.copy_\(|, *[\w\[\]:, ]+=(?!=))")
-_STORED = re.compile(r"([\w.]+?)(?:\.data)?\[")
-_FOR = re.compile(r"for +([\w, ()]+?) in ")
+_STORED = re.compile(r"(?<![\w.])([\w.]+?)(?:\.data)?\[")
+_FOR = re.compile(r"for[ \t(]([\w, ()]+?) in\b\s*(.*(?:\(\s+.*)?)")
+_COUNTS = re.compile(r"range|enumerate|\(\s*$")
+_CHUNK = re.compile(r"[\w)\]] *: *[\w(]")
+_NAMES = re.compile(r"\w+")
 _ALLOCATED = re.compile(
     r"\s*(?::[^=\n]*)?=\s*\(?\s*[\w.()\[\]]*?(?:zeros|empty|ones|full|Tensor|new|clone)(?:_like)?\("
 )
@@ -70,34 +73,43 @@ class Placeholder(NamedTuple):
 
 
 def fill_offsets(text: str) -> Iterator[int]:
-    """Where a blank tensor may be stored into after a `for`. Cheap enough to run on every file."""
+    """Where a loop may store into a blank tensor. Cheap enough to run on every file."""
     for store in _STORE.finditer(text):
         end = store.start()
-        start = max(text.rfind("\n", 0, end), 0)
         if text[end - 1] in "\"'":
             continue
-        function = max(text.rfind("def ", max(start - _LOOKBACK, 0), start), 0)
-        if text.rfind("for ", function, end) < 0:
-            function = (
-                0
-                if text.rfind("\n", 0, function) < function - 1
-                and text[function - 8 : function].isspace()
-                else function
-            )
-            if text.rfind("for ", max(function, start - _LOOKBACK), end) < 0:
-                continue
-        for name in _STORED.findall(text, start, store.end() + 80):
-            if _is_allocated(text, name, end):
+        start = max(text.rfind("\n", 0, end), 0)
+        # Brackets that opened on an earlier line.
+        while (
+            text.count("[", start, end) <= text.count("]", start, end)
+            and end - start < 400
+            and start
+        ):
+            start = max(text.rfind("\n", 0, start), 0)
+        floor = max(start - _LOOKBACK, 0)
+        for stored in _STORED.finditer(text, start, store.end()):
+            allocated = _allocation_before(text, stored[1], floor, end)
+            if allocated >= 0 and _is_counted(
+                text, allocated, text[stored.end() : store.end()], end
+            ):
                 yield end
                 break
 
 
-def _is_allocated(text: str, name: str, before: int) -> bool:
-    floor = max(before - _LOOKBACK, 0)
+def _is_counted(text: str, start: int, index: str, end: int) -> bool:
+    """Whether a loop since `start` has a variable that occurs in `index`, or may move a slice."""
+    loops = _FOR.findall(text, start, end)
+    counters = {
+        name for names, source in loops if _COUNTS.search(source) for name in _NAMES.findall(names)
+    }
+    return bool(loops and _CHUNK.search(index)) or not counters.isdisjoint(_NAMES.findall(index))
+
+
+def _allocation_before(text: str, name: str, floor: int, before: int) -> int:
     while (before := text.rfind(name, floor, before)) >= 0:
         if _ALLOCATED.match(text, before + len(name)):
-            return True
-    return False
+            break
+    return before
 
 
 def slot_access(node: ast.Subscript) -> Access | None:
@@ -131,7 +143,7 @@ class Placeholders:
     def _judge(self, binding: Binding, counted: Counter, writes: list[Write]) -> Placeholder | None:
         value = binding.plain_value
         blank = allocation(value, self._layouts.sizes) if value else None
-        if value is None or blank is None or blank.is_leaf or not self._gains(value, writes):
+        if value is None or blank is None or blank.is_leaf:
             return None
         placeholder = Placeholder(binding, blank, counted, writes, [], None)
         partial = [write.target for write in writes if not slot_access(write.target)]
@@ -139,7 +151,10 @@ class Placeholders:
             obstacle = _not_whole(partial[0], counted)
             cuts = any(write.data for write in writes)
             obstacle = obstacle or (Obstacle(Cause.PARTIAL_SLOTS, "it is padded") if cuts else None)
-            return placeholder._replace(obstacle=obstacle) if obstacle else None
+            gains = obstacle and self._gains(value, writes)
+            return placeholder._replace(obstacle=obstacle) if gains else None
+        if not self._gains(value, writes):
+            return None
         accesses, obstacle = self._accesses(placeholder)
         return placeholder._replace(accesses=accesses, obstacle=obstacle)
 
@@ -147,7 +162,7 @@ class Placeholders:
         layout = self._layouts.of(blank)
         if shapes.is_integral(layout.dtype):
             return False
-        tensors = [w for w in writes if self._inference.value(w.value).kind not in _NO_GAIN]
+        tensors = [w for w in writes if self._inference.glance(w.value).kind not in _NO_GAIN]
         tensors = [w for w in tensors if not isinstance(w.value, (ast.List, ast.Constant))]
         cuts_nothing = any(w.data and self._layouts.of(w.value).constant for w in writes)
         return bool(tensors) and not cuts_nothing

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.gradmode import grad_is_off
-from torchmend_codemods.analysis.graphs import Graphs
+from torchmend_codemods.analysis.graphs import Graphs, Target
 from torchmend_codemods.analysis.inference import Inference
 from torchmend_codemods.analysis.liveness import Liveness
 from torchmend_codemods.analysis.operations import alias_chain, operation, step_name
@@ -51,8 +51,9 @@ class Readers:
         scope = scope_of(node)
         is_forward = self._passes.is_forward(scope)
         for write in self._writes_to(tensor, scope, 0):
-            pending = self._graphs.timeline(scope).pending_at(write)
-            if any(self._graphs.builds_on(span, node) for span in pending):
+            alias = Target(self._inference.value(tensor).innermost(), self._graphs.target(node).key)
+            pending = self._graphs.holding(alias, write)
+            if any(self._graphs.builds_on(saved.span, node) for saved in pending):
                 return write
             # The next call's write comes before this call's backward pass.
             lasts = self._inference.value(tensor).role in (Role.PARAMETER, Role.BUFFER)

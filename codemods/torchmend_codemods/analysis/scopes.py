@@ -9,10 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from functools import cached_property
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
 
 from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.outline import Outline
 from torchmend_codemods.analysis.syntax import begin, dotted, finish, parent
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.source import MAX_NESTING, TOO_DEEP, Source
@@ -22,7 +24,7 @@ scope_of: Callable[[ast.AST], Scope] = attrgetter("scope")
 # Past this many candidates, a name counts as holding anything.
 _MAX_REACHING = 32
 _WORD = re.compile(r"\w")
-_ASSIGNED = re.compile(r"[^\n=(]*=(?!=)")
+_ASSIGNED = re.compile(r" *(?:[,:)][^\n=(]*)?=(?!=)")
 _NO_CHILDREN = {"ctx", "op", "ops", "type_comment", "kind", "attr", "id", "arg", "conversion"}
 _CHILD_FIELDS: dict[type, tuple[str, ...]] = {ast.Constant: (), ast.MatchSingleton: ()}
 
@@ -202,6 +204,8 @@ class Scope:
 
     @cached_property
     def index(self) -> Index:
+        if isinstance(self.node, syntax.FUNCTIONS):
+            self.module.outline.fill(self.node)
         return Index(self)
 
     @property
@@ -226,6 +230,18 @@ class Scope:
     def self_name(self) -> str:
         bound = self.owner and self.parameters and "staticmethod" not in self.decorators
         return self.parameters[0].arg if bound else ""
+
+    @cached_property
+    def type_tests(self) -> dict[str, list[ast.Call]]:
+        """The calls that ask what a variable is, by its spelling."""
+        tests = defaultdict(list)
+        for name in ("isinstance", "is_tensor", "hasattr"):
+            nodes = (*self.index.names.get(name, ()), *self.index.attributes.get(name, ()))
+            for call in filter(None, map(syntax.call_of, nodes)):
+                if call.args and (name != "hasattr" or syntax.literal(call.args[-1]) == "data"):
+                    tests[dotted(call.args[0])].append(call)
+        tests.pop("", None)
+        return tests
 
     def chain(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -309,8 +325,15 @@ class Scope:
         bindings = self.bindings(key)
         if not bindings:
             return []
-        if inner := self._region_binding(key, use):
-            return [inner]
+        if len(bindings) == 1 and not (only := bindings[0]).region:
+            if only.how is not How.ITERATED and only.when <= begin(use) and "." not in key:
+                return bindings
+        if (
+            any(binding.region for binding in bindings[:_MAX_REACHING])
+            or len(bindings) > _MAX_REACHING
+        ):
+            if inner := self._region_binding(key, use):
+                return [inner]
         split = bisect_right(bindings, begin(use), key=attrgetter("when"))
         found, certain_from = [], 0
         for at in range(split - 1, -1, -1):
@@ -322,8 +345,8 @@ class Scope:
                 if binding.dominates(use):
                     certain_from = binding.when
                     break
-        loops = [loop for loop in syntax.loops_around(use) if begin(loop) >= certain_from]
-        if loops:
+        around = syntax.loops_around(use) if split < len(bindings) else ()
+        if loops := [loop for loop in around if begin(loop) >= certain_from]:
             last = bisect_right(bindings, finish(loops[-1]), key=attrgetter("when"))
             carried = bindings[max(split, last - _MAX_REACHING) : last]
             found += [binding for binding in carried if not binding.region]
@@ -369,11 +392,12 @@ def only_value(use: ast.expr) -> ast.expr | None:
 
 
 class Module:
-    def __init__(self, path: str, text: str, tree: ast.Module) -> None:
-        self.path, self.tree = path, tree
+    def __init__(self, path: str, text: str) -> None:
+        self.path, self.outline = path, Outline(text)
         self.source = Source(text)
-        self.scope = Scope(tree, None, self)
-        self._with_word: dict[str, list[Scope]] = {}
+        self.scope = Scope(self.outline.tree, None, self)
+        self._stores: dict[str, list[ast.Attribute]] = {}
+        self._with_word: dict[str | re.Pattern[str], list[Scope]] = {}
 
     def scopes_with(self, word: str) -> list[Scope]:
         """The scopes whose text has `word`, found without indexing the others."""
@@ -382,7 +406,10 @@ class Module:
         return self._with_word[word]
 
     def scopes_matching(self, pattern: re.Pattern[str]) -> list[Scope]:
-        return self.scopes_at(match.start() for match in pattern.finditer(self.source.text))
+        if pattern not in self._with_word:
+            matches = pattern.finditer(self.source.text)
+            self._with_word[pattern] = self.scopes_at(match.start() for match in matches)
+        return self._with_word[pattern]
 
     def scopes_at(self, offsets: Iterable[int]) -> list[Scope]:
         found: dict[Scope, None] = {}
@@ -400,11 +427,17 @@ class Module:
 
     def stores(self, name: str) -> list[ast.Attribute]:
         """The attributes called `name` that the module assigns."""
-        text = self.source.text
-        offsets = (at for at in find_word(text, name) if _ASSIGNED.match(text, at + len(name)))
-        scopes = self.scopes_at(at for at in offsets if text[at - 1] == ".")
-        nodes = (node for scope in scopes for node in scope.index.attributes.get(name, ()))
-        return sorted((node for node in nodes if isinstance(node.ctx, ast.Store)), key=begin)
+        if name not in self._stores:
+            scopes = self.scopes_at(self.offsets(f".{name}", _ASSIGNED))
+            nodes = (node for scope in scopes for node in scope.index.attributes.get(name, ()))
+            self._stores[name] = sorted(filterfalse(syntax.is_load, nodes), key=begin)
+        return self._stores[name]
+
+    def offsets(self, text: str, following: re.Pattern[str]) -> Iterator[int]:
+        source, at = self.source.text, -1
+        while (at := source.find(text, at + 1)) >= 0:
+            if following.match(source, at + len(text)):
+                yield at
 
 
 def find_word(text: str, word: str) -> Iterator[int]:
@@ -415,3 +448,13 @@ def find_word(text: str, word: str) -> Iterator[int]:
         if not (_WORD.match(text, end) or (at and _WORD.match(text, at - 1))):
             yield at
         at = text.find(word, end)
+
+
+def find_use(text: str, word: str) -> Iterator[int]:
+    """Where a name, or an `.attribute`, ends other than in its definition."""
+    is_attribute, at = word.startswith("."), -1
+    while (at := text.find(word, at + 1)) >= 0:
+        starts = is_attribute or not (at and _WORD.match(text, at - 1))
+        if starts and not _WORD.match(text, at + len(word)):
+            if is_attribute or not text.endswith(("def ", "class "), 0, at):
+                yield at + len(word)

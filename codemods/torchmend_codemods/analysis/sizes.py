@@ -75,7 +75,7 @@ class Sizes:
         return variable_symbol(node)
 
     def length(self, node: ast.expr) -> str:
-        if self._inference.value(node).kind in (Kind.CONTAINER, Kind.NETWORK):
+        if self._inference.local(node).kind in (Kind.CONTAINER, Kind.NETWORK):
             return f"len({variable_symbol(node)})"
         return shapes.size_at(self._layout(node).shape, 0)
 
@@ -129,14 +129,14 @@ class Sizes:
             return False
         return bool(self._measured(node)) or (
             not isinstance(node, (ast.BinOp, ast.Name))
-            and self._inference.value(node).kind is Kind.SCALAR
+            and self._inference.local(node).kind is Kind.SCALAR
         )
 
     def dtype(self, node: ast.expr) -> Layout:
         """A layout of which only the dtype counts."""
         node = self.resolve(node)
         if isinstance(node, ast.Attribute) and node.attr == "dtype":
-            if self._inference.value(node.value).may_be_tensor:
+            if self._inference.local(node.value).may_be_tensor:
                 return self._layout(node.value)
         package, _, name = spelled_import(node).rpartition(".")
         name = vocab.CASTS.get(name) or vocab.TYPED_FACTORIES.get(name) or name
@@ -149,7 +149,7 @@ class Sizes:
     def device(self, node: ast.expr) -> str:
         node = self.resolve(node)
         if isinstance(node, ast.Attribute) and node.attr == "device":
-            if self._inference.value(node.value).may_be_tensor:
+            if self._inference.local(node.value).may_be_tensor:
                 return self._layout(node.value).device
         return repr(node.value) if isinstance(node, ast.Constant) else variable_symbol(node)
 

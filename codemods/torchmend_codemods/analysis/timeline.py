@@ -45,19 +45,18 @@ class Timeline:
         self._scope, self._history = scope, history
         self._buckets: dict[int, list[Span]] = defaultdict(list)
         self._freed_by: dict[ast.stmt, list[ast.Call]] = defaultdict(list)
-        self.spans: list[Span] = []
-        self.exits: list[ast.expr] = [r.value for r in scope.index.results if r.value]
+        exits: list[ast.expr] = [r.value for r in scope.index.results if r.value]
         for op in map(operation, scope.index.calls):
             if roots := backward_roots(op):
                 self._trace(roots, op.call)
             elif not (op.is_torch or op.builtin or op.tensor_name in TENSOR_METHODS):
-                self.exits += syntax.arguments(op.call)
+                exits += syntax.arguments(op.call)
                 self._enter(op.call)
         stored = list(history.stored_on_objects(scope))
         for step in stored:
             self._add(Span(step, step.when, None, None))
-        self.exits += [step.value for step in stored if step.value]
-        self._trace(self.exits, None)
+        exits += [step.value for step in stored if step.value]
+        self._trace(exits, None)
 
     def pending_at(self, node: ast.AST) -> Iterator[Span]:
         """The spans whose graph may be alive while `node` runs."""
@@ -93,7 +92,6 @@ class Timeline:
         return max(calls, default=0)
 
     def _add(self, span: Span) -> None:
-        self.spans.append(span)
         body = getattr(self._scope.node, "body")  # noqa: B009
         first, last = max(span.start, begin(body[0])), finish(span.use or body[-1])
         for node in (span.use, span.step.node):

@@ -147,7 +147,7 @@ class _Walk:
             self._follow(flow, binding_at(flow.node))
 
     def _computed(self, flow: _Flow, others: list[ast.expr]) -> None:
-        kinds = (self._inference.value(other).innermost() for other in others)
+        kinds = (self._inference.glance(other).innermost() for other in others)
         self._note(Effect.SAVED if any(k.may_be_tensor for k in kinds) else Effect.READ, flow)
 
     def _member(self, flow: _Flow, member: ast.Attribute) -> None:
@@ -208,17 +208,17 @@ class _Walk:
     def _adds(self, op: Operation) -> bool:
         if op.name not in ADDING_METHODS or op.subject is None:
             return False
-        receiver = self._inference.value(op.subject)
+        receiver = self._inference.glance(op.subject)
         return receiver.kind is Kind.CONTAINER or (op.name != "add" and receiver.scope is None)
 
     def _is_tensor_method(self, op: Operation) -> bool:
         if op.name not in vocab.TENSOR_METHODS or op.subject is None:
             return False
-        receiver = self._inference.value(op.subject).innermost()
+        receiver = self._inference.glance(op.subject).innermost()
         return receiver.may_be_tensor and receiver.scope is None
 
     def _enter(self, flow: _Flow, call: ast.Call) -> None:
-        callee = self._inference.value(call.func)
+        callee = self._inference.glance(call.func)
         function = self._inference.function(call) if len(flow.calls) < _MAX_CALLS else None
         parameter = parameter_for(flow.node, call, function) if function else None
         if callee.kind is Kind.NETWORK:
