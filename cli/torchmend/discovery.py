@@ -125,7 +125,9 @@ class _Search:
 
 def _in_repository(folder: str) -> bool:
     above = os.path.dirname(folder)
-    return os.path.exists(os.path.join(folder, ".git")) or above != folder and _in_repository(above)
+    return os.path.exists(os.path.join(folder, ".git")) or (
+        above != folder and _in_repository(above)
+    )
 
 
 def _read_ignores(folder: str, name: str) -> list[_Patterns]:

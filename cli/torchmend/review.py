@@ -29,7 +29,7 @@ _FORMS = {
 
 def decisions(workspace: Workspace, wanted: Callable[[Finding], bool]) -> list[tuple[str, Finding]]:
     """One finding for each statement or loop that can be fixed."""
-    firsts = {}
+    firsts: dict[object, tuple[str, Finding]] = {}
     for path, result in workspace.results.items():
         for finding in filter(wanted, result.findings):
             if finding.fixes:

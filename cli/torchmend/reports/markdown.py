@@ -38,7 +38,8 @@ def _items(group: list[Entry], budget: int) -> list[str]:
     items: list[str] = []
     for entry in group:
         finding = entry.finding
-        item = f"- {_code(entry.location)} {finding.rule}, {finding.safety.value}: {_prose(finding.message)}"
+        label = f"{_code(entry.location)} {finding.rule}, {finding.safety.value}"
+        item = f"- {label}: {_prose(finding.message)}"
         if (budget := budget - len(item) - 1) < 0:
             return [*items, f"- and {len(group) - len(items)} more"]
         items.append(item)

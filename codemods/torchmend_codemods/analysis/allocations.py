@@ -49,13 +49,10 @@ def allocation(value: ast.expr, sizes: Sizes) -> Allocation | None:
             return None
         op = operation(node)
         name = op.tensor_name
-        is_sized = name in vocab.TYPED_FACTORIES and op.is_torch or name == "new"
+        is_sized = (name in vocab.TYPED_FACTORIES and op.is_torch) or name == "new"
         takes_sizes = len(node.args) > 1 or (node.args and syntax.integer(node.args[0]) is not None)
-        if (
-            name in _FACTORIES
-            and op.is_method == name.startswith("new_")
-            or is_sized
-            and takes_sizes
+        if (name in _FACTORIES and op.is_method == name.startswith("new_")) or (
+            is_sized and takes_sizes
         ):
             return None if op.keyword("out") else Allocation(op, node is value, is_stored)
         if name not in _LINKS or op.subject is None or op.keyword("requires_grad"):

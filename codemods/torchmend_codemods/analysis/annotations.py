@@ -39,7 +39,7 @@ def instance_of(
             return sequence(read(parts[0])) if uniform else values.record(*map(read, parts))
         if generic in _MAPPINGS:
             return sequence(read(parts[-1]), "dict")
-        return sequence(read(parts[0])) if generic in _SEQUENCES else values.UNKNOWN
+        return sequence(read(parts[0])) if generic in _SEQUENCES else read(node.value)
     named = evaluate(node)
     if named.kind is Kind.CLASS and named.scope:
         return instantiate(named.scope)

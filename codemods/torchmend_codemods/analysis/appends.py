@@ -77,7 +77,7 @@ class Appends:
         return (
             is_plain
             and syntax.straight_block(statement) is loop.body
-            and isinstance(placeholder.accesses[0].index, ast.Name)
+            and isinstance(placeholder.accesses[0].position, ast.Name)
             and not any(isinstance(node, _LEAVES_EARLY) for node in ast.walk(loop))
             and self.fills_in_order(placeholder)
         )

@@ -44,7 +44,8 @@ class Classes:
     def lineage(self, cls: Scope) -> Lineage:
         if cls not in self._lineages:
             self._lineages[cls] = Lineage((cls,), ())  # Ends circular inheritance.
-            classes, external = [cls], []
+            classes = [cls]
+            external: list[str] = []
             for node in getattr(cls.node, "bases", ()):
                 base = self._evaluate(node.value if isinstance(node, ast.Subscript) else node)
                 if base.kind is Kind.CLASS and base.scope:

@@ -25,18 +25,17 @@ def just_built(node: ast.expr, inference: Inference) -> Construction | None:
     """How the tensor `node` was made, if nothing else can have seen it since."""
     owner, path = node, ""
     while not (found := definitions(owner)) and isinstance(owner, ast.Attribute):
-        owner, path = owner.value, f".{owner.attr}{path}"
+        path, owner = f".{owner.attr}{path}", owner.value
     if len(found) != 1 or scope_of(found[0].node) is not scope_of(node):
         return None
     binding, built = found[0], found[0].plain_value
     if built is None or not binding.dominates(node) or not _stays_private(binding, node):
         return None
     value = inference.value(built)
-    bottom = built if isinstance(built, ast.Call) and built in value.origins else None
-    if bottom is None and (last := alias_chain(built)[-1]) in value.origins:
-        bottom = last
     wraps_others = any(not syntax.contains(built, origin) for origin in value.origins)
-    if bottom is None or (value.kind is Kind.NETWORK and wraps_others):
+    if value.origins.isdisjoint(alias_chain(built)) or (
+        value.kind is Kind.NETWORK and wraps_others
+    ):
         return None
     return Construction(built, path) if value.kind in (Kind.TENSOR, Kind.NETWORK) else None
 
@@ -45,9 +44,8 @@ def _stays_private(binding: Binding, node: ast.expr) -> bool:
     loops = [loop for loop in syntax.loops_around(node) if begin(loop) > binding.when]
     until = syntax.finish(loops[-1]) if loops else begin(syntax.statement_of(node))
     scope, key = scope_of(node), dotted(binding.node)
-    if isinstance(targets := getattr(syntax.parent(binding.node), "targets", []), list):
-        if len(targets) > 1:
-            return False
+    if len(getattr(syntax.parent(binding.node), "targets", ())) > 1:
+        return False
     uses = scope.readers(binding)
     if "." in key:
         uses = [*uses, *scope.loads(key.partition(".")[0])]

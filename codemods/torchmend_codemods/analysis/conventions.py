@@ -29,6 +29,8 @@ _SETTINGS = words("""
     device dtype size dim shape name key prefix path dir idx index id rank len length numel offset
     config cfg mode
 """)
+_INTEGERS = words("ids tokens labels lengths indices idx")
+_DATA_WORDS = words("collate collater collator dataset preprocess tokenizer")
 _OPTIONS = words("args cfg config opt opts options hparams flags")
 _FORWARD_INPUTS = words("""
     x y h input inputs output outputs target targets label labels mask hidden states features
@@ -76,6 +78,16 @@ def is_setting(name: str) -> bool:
 
 def is_forward_input(name: str) -> bool:
     return any(word in _FORWARD_INPUTS for word in split(name)[-1:])
+
+
+def prepares_data(name: str) -> bool:
+    """Whether a class or function of this name loads or preprocesses, where no gradient flows."""
+    parts = split(name)
+    return not _DATA_WORDS.isdisjoint(parts) or parts[-2:] == ["image", "processor"]
+
+
+def holds_integers(name: str) -> bool:
+    return any(word in _INTEGERS for word in split(name)[-1:])
 
 
 def is_loss(name: str) -> bool:

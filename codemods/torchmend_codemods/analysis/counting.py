@@ -38,7 +38,7 @@ def counter(index: ast.expr) -> Counter | None:
     is_whole = True
     while isinstance(source, ast.Call) and source.args:
         op = operation(source)
-        if op.builtin == "range" and not path or op.builtin == "enumerate" and path == (0,):
+        if (op.builtin == "range" and not path) or (op.builtin == "enumerate" and path == (0,)):
             return Counter(loop, source, is_whole)
         if op.builtin == "zip" and path and path[0] is not None and path[0] < len(source.args):
             source, path, is_whole = source.args[path[0]], path[1:], False

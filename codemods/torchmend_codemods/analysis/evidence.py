@@ -7,8 +7,21 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis import vocabulary as vocab
-from torchmend_codemods.analysis.scopes import Scope, scope_of
+from torchmend_codemods.analysis.scopes import scope_of
 from torchmend_codemods.analysis.syntax import dotted, parent
+
+_NEVER_TENSORS = (
+    ast.Constant,
+    ast.JoinedStr,
+    ast.Dict,
+    ast.DictComp,
+    ast.ListComp,
+    *syntax.DISPLAYS,
+)
+_FOREIGN_MEMBERS = vocab.words("""
+    keys items get update pop append extend copy astype decode encode strip lower upper startswith
+    endswith tobytes columns iloc loc
+""")
 
 
 def outcome_at(test: ast.Call, use: ast.expr) -> bool | None:
@@ -88,3 +101,20 @@ def shows_network(use: ast.expr) -> bool:
 
 def shows_array(use: ast.expr) -> bool:
     return syntax.member_of(use) in ("astype", "toarray", "todense", "tocsr", "tocoo", "indptr")
+
+
+def shows_wrapper(site: ast.Attribute) -> bool:
+    """Whether the code treats this `.data` as something that a tensor's could not be."""
+    outer = parent(site)
+    if isinstance(outer, ast.Assign) and site in outer.targets:
+        return isinstance(outer.value, _NEVER_TENSORS)
+    if isinstance(outer, ast.Subscript):
+        return outer.value is site and isinstance(syntax.literal(outer.slice), str)
+    if isinstance(outer, ast.Compare):
+        return isinstance(outer.ops[0], ast.Is) and syntax.literal(outer.comparators[0]) is None
+    call = syntax.call_taking(site)
+    if call and syntax.last_name(call.func) == "isinstance" and call.args[0] is site:
+        return not any(
+            word in ast.unparse(call.args[-1]) for word in ("Tensor", "Param", "Variable")
+        )
+    return syntax.member_of(site) in _FOREIGN_MEMBERS

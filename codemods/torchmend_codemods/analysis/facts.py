@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import TypeVar, cast
 
-from torchmend_codemods.analysis import conventions, sites, syntax
+from torchmend_codemods.analysis import conventions, evidence, sites, syntax
 from torchmend_codemods.analysis.appends import Appends
 from torchmend_codemods.analysis.features import Features
 from torchmend_codemods.analysis.gradmode import GradMode
@@ -23,7 +23,7 @@ from torchmend_codemods.analysis.passes import Passes
 from torchmend_codemods.analysis.placeholders import Placeholder, Placeholders
 from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.readers import Readers
-from torchmend_codemods.analysis.scopes import Module, only_value
+from torchmend_codemods.analysis.scopes import Module, definitions, only_value, scope_of
 from torchmend_codemods.analysis.shapes import has_rank
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.specials import Specials
@@ -68,7 +68,9 @@ class Facts:
 
     @cached_property
     def placeholders(self) -> list[Placeholder]:
-        return list(Placeholders(self.inference, self.layouts, self.uses).find(self.module))
+        return list(
+            Placeholders(self.inference, self.layouts, self.uses, self.passes).find(self.module)
+        )
 
     def observed(self, node: ast.expr) -> Observation | None:
         """What a trace saw at a site or a slot write; None without a trace of this source."""
@@ -116,11 +118,22 @@ class Facts:
             # Builtin containers have no `.data`, so `weights` is one tensor here.
             value = value.innermost()
             value = value if value.kind is Kind.TENSOR else value._replace(kind=Kind.UNKNOWN)
+        if value.kind is Kind.TENSOR and not seen and not value.origins and self._is_wrapper(site):
+            return None
         if value.kind is Kind.TENSOR:
             return not self.specials.overrides(site.value, "data")
         confirmed = seen and seen.calls and Sign.UNCONFIRMED not in seen.signs
         undecided = value.may_be_tensor or value.kind is Kind.SCALAR
         return (True if confirmed else None) if undecided else False
+
+    def _is_wrapper(self, site: ast.Attribute) -> bool:
+        """Whether any `.data` of the same variable in the function cannot be a tensor's."""
+        scope, key = scope_of(site), syntax.dotted(site)
+        found = (node for node in scope.occurrences(key) if isinstance(node, ast.Attribute))
+        shown = self.once((scope, key), lambda: list(filter(evidence.shows_wrapper, found)))
+        own = set(definitions(site.value))
+        same = (not own or not own.isdisjoint(definitions(other.value)) for other in shown)
+        return evidence.shows_wrapper(site) or any(same)
 
     def _looks_scalar(self, site: ast.Attribute) -> bool:
         proved, node = self.is_scalar(site), site.value

@@ -27,7 +27,10 @@ class Feature(Enum):
 
     SPARSE = (r"sparse ?= ?True", r"to_sparse", r"sparse_(?:coo|csr)_tensor", r"sparse\.\w+Tensor")
     INFERENCE = (r"inference_mode\b",)
-    LAZY = (r"Uninitialized(?:Parameter|Buffer)", r"Lazy(?:Linear|Conv|\w+Norm|ModuleMixin)")
+    LAZY = (
+        r"Uninitialized(?<!class Uninitialized)(?:Parameter|Buffer)[()]",
+        r"Lazy(?<!class Lazy)(?:(?:Linear|Conv\w+|\w+Norm\dd)\(|ModuleMixin[,)])",
+    )
     AUTOCAST = (r"autocast\b", r"amp\.initialize")
     HALF = (r"\.half\b", r"\.float16", r"HalfTensor")
     CACHED_PARAMETRIZATION = (r"parametrize\.cached",)

@@ -218,7 +218,7 @@ def _spans_a_call(alias: ast.expr, last_use: int) -> bool:
         return True
     loops = [finish(loop) for loop in syntax.loops_around(alias)]
     calls = (c for c in scope_of(alias).index.calls if finish(alias) <= begin(c))
-    repeated = (c for c in calls if begin(c) < last_use or syntax.loops_around(c) and not loops)
+    repeated = (c for c in calls if begin(c) < last_use or (syntax.loops_around(c) and not loops))
     return any(
         not (op.is_torch or op.builtin or op.tensor_name in vocab.TENSOR_METHODS)
         for op in map(operation, repeated)

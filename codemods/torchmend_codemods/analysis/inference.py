@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from itertools import islice
-from collections.abc import Callable, Hashable, Iterator
 
 from torchmend_codemods.analysis import conventions, evidence, library, syntax, values
 from torchmend_codemods.analysis import vocabulary as vocab
@@ -166,7 +166,7 @@ class Inference:
             return value
         if named.kind in (Kind.SCALAR, Kind.OTHER):
             return (
-                named if value.is_unknown and not self._usage(node).kind is Kind.TENSOR else value
+                named if value.is_unknown and self._usage(node).kind is not Kind.TENSOR else value
             )
         if not self._features.uses_torch(scope.module):
             return value
@@ -176,10 +176,10 @@ class Inference:
         if self._features.has_lookalike(scope.module, name):
             return value
         role = named.innermost().role if value.role is Role.ANY else value.role
-        if used.kind is Kind.TENSOR:
-            return used._replace(role=role)
         if value.kind is Kind.DOUBTFUL:
             return value
+        if used.kind is Kind.TENSOR:
+            return used._replace(role=role)
         if named.kind is Kind.TENSOR:
             return named._replace(role=role)
         if value.role is Role.INPUT and conventions.is_forward_input(name):
@@ -265,11 +265,8 @@ class Inference:
         if (role := _layer_role(name)) and self._features.uses_torch(module):
             origins = owner.origins if owner.kind is Kind.NETWORK else frozenset()
             return Value(Kind.TENSOR, role=role, member=name, origins=origins)
-        if (
-            name == "data"
-            or member.kind is Kind.UNKNOWN
-            and owner.scope
-            and owner.kind is Kind.OBJECT
+        if name == "data" or (
+            member.kind is Kind.UNKNOWN and owner.scope and owner.kind is Kind.OBJECT
         ):
             return member
         return self._memo.get((module, name), lambda _: self._assigned_anywhere(node), 1)
@@ -375,7 +372,7 @@ class Inference:
         if parameter in (signature.vararg, signature.kwarg):
             return sequence(declared, "dict" if parameter is signature.kwarg else "")
         if function.name == "forward" and function.owner:
-            is_input = declared.may_be_tensor and not "staticmethod" in function.decorators
+            is_input = declared.may_be_tensor and "staticmethod" not in function.decorators
             return declared._replace(role=Role.INPUT) if is_input else declared
         if not declared.is_unknown and (declared.kind is not Kind.NETWORK or declared.scope):
             return declared

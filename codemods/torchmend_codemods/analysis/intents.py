@@ -96,8 +96,7 @@ class Intents:
             return (
                 Intent.RESIZE
                 if any(_same(n, tensor) for n in alias_chain(value))
-                or self._layouts.of(bottom).fresh
-                and not isinstance(bottom, ast.Name)
+                or (self._layouts.of(bottom).fresh and not isinstance(bottom, ast.Name))
                 else Intent.SHARE
             )
         if detaches(value) and (source := aliased_by(value)):
@@ -144,9 +143,7 @@ class Intents:
         return (
             Intent.UPDATE
             if is_lookup
-            or held.kind is Kind.TENSOR
-            and held.origins
-            and isinstance(value, ast.Name)
+            or (held.kind is Kind.TENSOR and held.origins and isinstance(value, ast.Name))
             else Intent.SHARE
         )
 

@@ -226,8 +226,8 @@ class Kernels:
             view = view._replace(shape=self._layout(op.rest[0]).shape)
         elif name in ("view", "reshape"):
             shape = self._sizes.shape(op.rest)
-            literal = (
-                all(size.isdigit() for size in shape) or len(op.rest) == 1 and shape[0][0] == "*"
+            literal = all(size.isdigit() for size in shape) or (
+                len(op.rest) == 1 and shape[0][0] == "*"
             )
             view = view._replace(shape=shape) if literal and op.rest else view
         elif name == "unsqueeze" and shapes.has_rank(source.shape):

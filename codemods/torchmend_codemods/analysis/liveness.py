@@ -24,7 +24,8 @@ from torchmend_codemods.causes import Cause, Obstacle
 _MAX_CALL_DEPTH, _MAX_CALLER_FILES, _MAX_ANCHOR_STEPS = 6, 40, 20
 _FILES_AFAR = 6
 _FREES = re.compile(
-    r"\.(?:data *= *torch\.(?:empty|zeros|Tensor)\((?:0[,)]|\))|resize_\(0\)(?<=storage\(\)\.resize_\(0\)))"
+    r"\.(?:data *= *torch\.(?:empty|zeros|Tensor)\((?:0[,)]|\))"
+    r"|resize_\(0\)(?<=storage\(\)\.resize_\(0\)))"
 )
 
 

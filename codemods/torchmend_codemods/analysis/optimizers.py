@@ -33,7 +33,7 @@ class Optimizers:
         ):
             return None
         closure = scope.parameters[1].arg if len(scope.parameters) > 1 else ""
-        statements = []
+        statements: list[ast.stmt] = []
         for use in scope.loads(closure) if closure else ():
             call, statement = syntax.call_of(use), syntax.statement_of(use)
             if call and isinstance(statement, (ast.Assign, ast.Expr)):

@@ -10,6 +10,7 @@ import ast
 import re
 from functools import cache, cached_property
 
+from torchmend_codemods.analysis.syntax import body_of
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.source import parse
 
@@ -47,7 +48,7 @@ class Outline:
         except (SourceError, ValueError):
             self.has_doubts = True
             block = self._from_whole(function)
-        function.body = getattr(block, "body")  # noqa: B009
+        function.body = body_of(block)
         function.end_col_offset = function.body[-1].end_col_offset
 
     def _from_whole(self, function: ast.stmt) -> ast.stmt:
@@ -78,7 +79,7 @@ class Outline:
             after = _dedent(len(indent[1])).search(text, start - 1)
             end = after.start() if after else len(text)
             body = _without_tail(text[start:end])
-            if not body or not _is_balanced(body) or after and after[0][-1] in ")]}":
+            if not body or not _is_balanced(body) or (after and after[0][-1] in ")]}"):
                 continue
             line += text.count("\n", copied, start)
             self._bodies[line - header[0].count("\n")] = (start, start + len(body), line)

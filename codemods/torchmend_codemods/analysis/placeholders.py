@@ -8,13 +8,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import shapes, syntax
+from torchmend_codemods.analysis import conventions, shapes, syntax
 from torchmend_codemods.analysis.allocations import Allocation, allocation
 from torchmend_codemods.analysis.counting import Counter, counter, is_integer
 from torchmend_codemods.analysis.gradmode import grad_is_off
 from torchmend_codemods.analysis.inference import Inference
 from torchmend_codemods.analysis.layouts import Layouts
-from torchmend_codemods.analysis.scopes import Binding, Module, Scope, definitions, scope_of
+from torchmend_codemods.analysis.operations import step_name
+from torchmend_codemods.analysis.passes import Passes
+from torchmend_codemods.analysis.scopes import (
+    Binding,
+    Module,
+    Scope,
+    definitions,
+    only_value,
+    scope_of,
+)
 from torchmend_codemods.analysis.syntax import begin, parent, statement_of
 from torchmend_codemods.analysis.uses import Effect, Uses
 from torchmend_codemods.analysis.values import Kind
@@ -31,6 +40,7 @@ _ALLOCATED = re.compile(
     r"\s*(?::[^=\n]*)?=\s*\(?\s*[\w.()\[\]]*?(?:zeros|empty|ones|full|Tensor|new|clone)(?:_like)?\("
 )
 _LOOKBACK = 20_000
+_FROM_PYTHON = ("tensor", "from_numpy", "FloatTensor")
 _NO_GAIN = (Kind.SCALAR, Kind.ARRAY, Kind.OTHER)
 _DIRECT = (Effect.MEASURED, Effect.READ, Effect.SAVED, Effect.INSPECTED, Effect.WRITTEN)
 
@@ -39,7 +49,7 @@ class Access(NamedTuple):
     """`out[:, t]`, selecting one slot."""
 
     node: ast.Subscript
-    index: ast.expr
+    position: ast.expr
     dim: int
 
 
@@ -124,7 +134,8 @@ def slot_access(node: ast.Subscript) -> Access | None:
 
 
 class Placeholders:
-    def __init__(self, inference: Inference, layouts: Layouts, uses: Uses) -> None:
+    def __init__(self, inference: Inference, layouts: Layouts, uses: Uses, passes: Passes) -> None:
+        self._passes = passes
         self._inference, self._layouts, self._uses = inference, layouts, uses
 
     def find(self, module: Module) -> Iterator[Placeholder]:
@@ -148,24 +159,38 @@ class Placeholders:
         placeholder = Placeholder(binding, blank, counted, writes, [], None)
         partial = [write.target for write in writes if not slot_access(write.target)]
         if partial:
-            obstacle = _not_whole(partial[0], counted)
+            obstacle = _not_whole(partial[0])
             cuts = any(write.data for write in writes)
             obstacle = obstacle or (Obstacle(Cause.PARTIAL_SLOTS, "it is padded") if cuts else None)
-            gains = obstacle and self._gains(value, writes)
+            gains = obstacle and self._gains(blank, value, writes)
             return placeholder._replace(obstacle=obstacle) if gains else None
-        if not self._gains(value, writes):
+        if not self._gains(blank, value, writes):
             return None
         accesses, obstacle = self._accesses(placeholder)
         return placeholder._replace(accesses=accesses, obstacle=obstacle)
 
-    def _gains(self, blank: ast.expr, writes: list[Write]) -> bool:
-        layout = self._layouts.of(blank)
-        if shapes.is_integral(layout.dtype):
+    def _gains(self, blank: Allocation, value: ast.expr, writes: list[Write]) -> bool:
+        """Whether a gradient could ever flow through the placeholder."""
+        scope, model = scope_of(value), blank.factory.subject
+        if self._passes.is_autograd_function(scope):
             return False
-        tensors = [w for w in writes if self._inference.glance(w.value).kind not in _NO_GAIN]
-        tensors = [w for w in tensors if not isinstance(w.value, (ast.List, ast.Constant))]
-        cuts_nothing = any(w.data and self._layouts.of(w.value).constant for w in writes)
-        return bool(tensors) and not cuts_nothing
+        if any(conventions.prepares_data(outer.name) for outer in scope.chain()):
+            return False
+        dtype = self._layouts.of(value).dtype
+        if shapes.is_integral(dtype):
+            return False
+        if model and conventions.holds_integers(step_name(model)):
+            if dtype == self._layouts.of(model).dtype:
+                return False
+        if any(write.data and self._layouts.of(write.value).constant for write in writes):
+            return False
+        return not all(self._is_plain_data(write.value) for write in writes)
+
+    def _is_plain_data(self, value: ast.expr) -> bool:
+        source = only_value(value) or value
+        is_literal = isinstance(source, (ast.List, ast.Constant))
+        converts = isinstance(source, ast.Call) and step_name(source) in _FROM_PYTHON
+        return is_literal or converts or self._inference.glance(value).kind in _NO_GAIN
 
     def _accesses(self, placeholder: Placeholder) -> tuple[list[Access], Obstacle | None]:
         binding, loop, name = placeholder.binding, placeholder.counter.loop, placeholder.name
@@ -207,7 +232,7 @@ class Placeholders:
             outer = written[use].target if use in written else parent(use)
             access = slot_access(outer) if isinstance(outer, ast.Subscript) else None
             in_body = syntax.in_block(loop.body, use)
-            if access and access.dim == first.dim and in_body and access.index is not use:
+            if access and access.dim == first.dim and in_body and access.position is not use:
                 if use not in written and not self._stays_in_loop(access.node, loop):
                     return shared(f"{cite(access.node)} is a view that outlives the loop")
                 accesses.append(access)
@@ -237,10 +262,8 @@ class Placeholders:
     def _stays_in_loop(self, slot: ast.Subscript, loop: ast.For) -> bool:
         for use in self._uses.of(slot):
             is_here = scope_of(use.node) is scope_of(loop)
-            if (
-                use.effect in (Effect.KEPT, Effect.ALTERED)
-                or use.hidden
-                and use.effect is Effect.WRITTEN
+            if use.effect in (Effect.KEPT, Effect.ALTERED) or (
+                use.hidden and use.effect is Effect.WRITTEN
             ):
                 return False
             if is_here and not syntax.contains(loop, use.node):
@@ -290,9 +313,9 @@ def _is_chunk(target: ast.Subscript) -> bool:
     )
 
 
-def _not_whole(target: ast.Subscript, counted: Counter) -> Obstacle | None:
-    """Why a write that is no whole slot stays; None for padding and scattering, which gain nothing."""
-    if _is_chunk(target):
+def _not_whole(target: ast.Subscript) -> Obstacle | None:
+    """Why a write that is no whole slot stays; None for padding and scattering."""
+    if _is_chunk(target) and not isinstance(parent(target), ast.AugAssign):
         return Obstacle(Cause.CHUNKS, f"{quote(target)} writes a chunk, which `torch.cat` joins")
     if all(
         syntax.is_full_slice(p) or syntax.literal(p) is ... or is_integer(p)

@@ -301,7 +301,8 @@ class Scope:
         """The uses in this scope that `binding` reaches."""
         key = dotted(binding.node) or getattr(binding.node, "arg", "")
         if key not in self._readers:
-            self._readers[key] = readers = defaultdict(list)
+            readers: dict[Binding, list[ast.expr]] = defaultdict(list)
+            self._readers[key] = readers
             for use in self.occurrences(key):
                 reads = syntax.is_load(use) or isinstance(parent(use), ast.AugAssign)
                 if reads and isinstance(use, ast.expr):
@@ -335,7 +336,8 @@ class Scope:
             if inner := self._region_binding(key, use):
                 return [inner]
         split = bisect_right(bindings, begin(use), key=attrgetter("when"))
-        found, certain_from = [], 0
+        found: list[Binding] = []
+        certain_from = 0
         for at in range(split - 1, -1, -1):
             binding = bindings[at]
             if len(found) > _MAX_REACHING:

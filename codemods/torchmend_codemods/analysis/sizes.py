@@ -80,7 +80,7 @@ class Sizes:
         return shapes.size_at(self._layout(node).shape, 0)
 
     def _measured(self, node: ast.expr) -> tuple[Shape, int] | None:
-        """The shape and dimension where `node` is `x.size(0)`, `x.shape[0]` or unpacked from one."""
+        """The shape and dimension where `node` is `x.size(0)`, `x.shape[0]` or unpacked."""
         whole, dim = None, None
         if (method := syntax.method_call(node)) and method[1] == "size":
             assert isinstance(node, ast.Call)

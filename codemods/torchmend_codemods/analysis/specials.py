@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.inference import Inference
+from torchmend_codemods.analysis.library import is_torch
+from torchmend_codemods.analysis.names import spelled_import
 from torchmend_codemods.analysis.passes import Passes, Transform
 from torchmend_codemods.analysis.scopes import scope_of
 from torchmend_codemods.analysis.values import Role, Value
 from torchmend_codemods.analysis.wording import cite, quote
 from torchmend_codemods.causes import Cause, Obstacle
 
+_MAY_BE_LAZY = re.compile("Lazy|Uninitialized")
 _INTERCEPTS = ("__torch_function__", "__torch_dispatch__", "detach", "data")
 
 
@@ -67,10 +71,13 @@ class Specials:
         return self._passes.transformed_at(scope_of(node), Transform.COMPILE)
 
     def _may_be_lazy(self, tensor: ast.expr) -> bool:
-        origins = self._value(tensor).origins
-        if origins and not any(self._features.in_file(scope_of(o), Feature.LAZY) for o in origins):
+        value, scope = self._value(tensor), scope_of(tensor)
+        if value.role is Role.ANY:
+            return self._features.in_file(scope, Feature.LAZY)
+        built = [spelled_import(getattr(origin, "func", origin)) for origin in value.origins]
+        if built and all(map(is_torch, built)) and not _MAY_BE_LAZY.search(" ".join(built)):
             return False
-        return self._features.nearby(scope_of(tensor), Feature.LAZY)
+        return self._features.nearby(scope, Feature.LAZY)
 
     def _value(self, tensor: ast.expr) -> Value:
         return self._inference.value(tensor).innermost()

@@ -64,8 +64,12 @@ def block_of(statement: ast.stmt) -> list[ast.stmt]:
         block: list[ast.stmt] = getattr(owner, field, [])
         if in_block(block, statement):
             return block
-    block = getattr(owner, "body")  # noqa: B009
-    return block
+    return body_of(owner)
+
+
+def body_of(node: Any) -> list[ast.stmt]:
+    body: list[ast.stmt] = node.body
+    return body
 
 
 def straight_block(node: ast.AST) -> list[ast.stmt]:

@@ -92,7 +92,7 @@ class Timeline:
         return max(calls, default=0)
 
     def _add(self, span: Span) -> None:
-        body = getattr(self._scope.node, "body")  # noqa: B009
+        body = syntax.body_of(self._scope.node)
         first, last = max(span.start, begin(body[0])), finish(span.use or body[-1])
         for node in (span.use, span.step.node):
             loops = syntax.loops_around(node) if node and scope_of(node) is self._scope else []

@@ -11,10 +11,17 @@ from torchmend_codemods.errors import SourceError
 __all__ = ["Document", "decode_document", "read_document", "source_files"]
 
 MAX_BYTES = {".py": 10_000_000, ".ipynb": 200_000_000}
-_NOT_SOURCE = frozenset(
-    ".git .hg .svn .bzr .tox .nox .venv .eggs .ipynb_checkpoints .mypy_cache .ruff_cache "
-    ".pytest_cache __pycache__ __pypackages__ node_modules site-packages".split()
-)
+_NOT_SOURCE = {
+    *(".git", ".hg", ".svn", ".bzr", ".tox", ".nox", ".venv", ".eggs", ".ipynb_checkpoints"),
+    *(
+        ".mypy_cache",
+        ".ruff_cache",
+        "__pycache__",
+        "__pypackages__",
+        "node_modules",
+        "site-packages",
+    ),
+}
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 

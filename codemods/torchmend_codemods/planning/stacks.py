@@ -15,7 +15,7 @@ from torchmend_codemods.edits import Change, Edit, ToCall
 from torchmend_codemods.planning import places
 from torchmend_codemods.planning.torch_name import torch_name
 
-_LINE_LENGTH = 88
+_LINE_LENGTH = 100
 
 
 class Stack:
@@ -49,10 +49,11 @@ class Stack:
             is_assigned = not syntax.is_load(access.node) and not isinstance(
                 syntax.parent(access.node), ast.AugAssign
             )
-            slot = f"{self._list}[{self._source.code(access.index)}]"
+            slot = f"{self._list}[{self._source.code(access.position)}]"
             end = max(end, self._source.end(data)) if data else end
             edits.append(Change(start, end, slot + "[...]" * is_assigned))
-        if self._can_replace_allocation() and (slots := self._new_slots()):
+        slots = self._new_slots() if self._can_replace_allocation() else None
+        if slots and len(f"{places.indent_of(self._loop)}{self._list} = {slots}") <= _LINE_LENGTH:
             return [*edits, *self._around(slots, True)]
         slot, dim = places.unused_name(self._loop, "slot", "part"), self._dim or ""
         slots = f"[{slot}.clone() for {slot} in {self._name}.unbind({dim})]"
@@ -87,7 +88,7 @@ class Stack:
         return self._placeholder.binding.value
 
     def _can_replace_allocation(self) -> bool:
-        """Whether nothing needs the tensor before the loop ends, and it could be made again then."""
+        """Whether nothing needs the tensor during the loop, and it can be made after it."""
         allocation, loop, scope = self._allocation, self._loop, scope_of(self._loop)
         targets = getattr(allocation, "targets", [])
         if (
@@ -136,8 +137,13 @@ class Stack:
             return None
         count = sizes[self._dim]
         rest = [source.code(size) for size in sizes if size is not count]
-        as_tuple = sizes != call.args or not rest
+        as_tuple = (
+            not rest or blank.factory.name.endswith("full") or (sizes != call.args and rest[1:])
+        )
         shape = f"({', '.join(rest)}{',' * (len(rest) == 1)})" if as_tuple else ", ".join(rest)
-        others = [*call.args[1 if sizes != call.args else len(sizes) :], *call.keywords]
+        others: list[ast.expr | ast.keyword] = [
+            *call.args[1 if sizes != call.args else len(sizes) :],
+            *call.keywords,
+        ]
         given = ", ".join([shape, *map(source.code, others)])
         return f"[{source.code(call.func)}({given}) for _ in range({source.code(count)})]"

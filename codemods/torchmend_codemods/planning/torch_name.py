@@ -69,7 +69,7 @@ def _means_torch(name: str, scopes: list[Scope]) -> bool:
 def _import_locally(node: ast.AST, line: str) -> tuple[Change, ...]:
     """Import in the function, so that the file still loads where torch is missing."""
     scope = scope_of(node)
-    body: list[ast.stmt] = getattr(scope.node, "body")  # noqa: B009
+    body = syntax.body_of(scope.node)
     if scope.is_function:
         first = next(
             s

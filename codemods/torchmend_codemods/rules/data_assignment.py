@@ -119,7 +119,8 @@ def _rewrite(facts: Facts, head: Site, chosen: list[tuple[Site, Method]]) -> lis
             *guards.no_grad(facts, statement),
         ]
     # The value is evaluated first, as it was, and with autograd on.
-    edits, lines, names = accesses.operands(facts, head, False).edits, [], []
+    edits, lines = accesses.operands(facts, head, False).edits, []
+    names: list[str] = []
     for site, method in chosen:
         name = _temporary(site, names)
         names.append(name)

@@ -79,14 +79,14 @@ def _hint(facts: Facts, placeholder: Placeholder) -> str:
         value = facts.inference.value(tensor)
         if (
             syntax.dotted(tensor) in ("", placeholder.name)
-            or syntax.integer(access.index) is not None
+            or syntax.integer(access.position) is not None
         ):
             continue
         layout = facts.layouts.of(tensor)
         is_tensor = value.kind is Kind.TENSOR or (value.may_be_tensor and has_rank(layout.shape))
         if is_tensor and not layout.constant:
             unbind = f"{syntax.dotted(tensor)}.unbind({access.dim or ''})"
-            return f"; reading {quote(access.node)} from `{unbind}` removes the remaining quadratic cost"
+            return f"; take {quote(access.node)} from `{unbind}` to remove the other quadratic cost"
     return ""
 
 

@@ -22,13 +22,13 @@ def carry_out(source: Source, edits: Iterable[Edit]) -> list[Change]:
     return _changes(source, steps, len(source.text) + 1)
 
 
-def _outer_first(step: _Step) -> tuple[int, bool, int, int, int]:
+def _outer_first(step: _Step) -> tuple[int, bool, int, int, int, str]:
     nesting = [Block, ToCall, Change].index(type(step))
     # Lines that are added after nested statements close the inner one first.
     text = step.text if isinstance(step, Change) else ""
     depth = len(text) - len(text.lstrip()) if text.startswith("\n") else -text.startswith("@")
     is_import = text.startswith("import ")
-    return step.start, step.end > step.start, -step.end, nesting, -depth - is_import
+    return step.start, step.end > step.start, -step.end, nesting, -depth - is_import, text
 
 
 def _changes(source: Source, steps: list[_Step], end: int) -> list[Change]:

@@ -27,10 +27,8 @@ class Tensors:
             if function not in self._plain_functions or not plain:
                 return ["subclass"]
         functorch = getattr(torch._C, "_functorch", None)
-        if (
-            torch._C._get_tracing_state()
-            or functorch
-            and functorch.is_functorch_wrapped_tensor(tensor)
+        if torch._C._get_tracing_state() or (
+            functorch and functorch.is_functorch_wrapped_tensor(tensor)
         ):
             return ["transformed"]
         if tensor.layout is not torch.strided:
