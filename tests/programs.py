@@ -14,7 +14,8 @@ torch.set_num_threads(1)
 
 def assert_same(before, after, tolerance=0.0):
     if isinstance(before, torch.Tensor):
-        strided = before.layout is torch.strided and before.numel() > 0
+        # The stride of a dimension of size 1 means nothing.
+        strided = before.layout is torch.strided and before.numel() > 0 and 1 not in before.shape
         torch.testing.assert_close(
             after, before, rtol=tolerance, atol=tolerance, check_stride=strided, equal_nan=True
         )

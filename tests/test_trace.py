@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+
 from cases import CASES, FIXTURES, kind_of, lay_out, name_of, sources, tolerance_of
 from commands import LOADING, findings, run, write
 from programs import assert_same, call_folder, in_own_process

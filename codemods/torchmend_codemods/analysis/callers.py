@@ -17,6 +17,7 @@ from torchmend_codemods.analysis.values import Kind, Value
 
 # Of the users of a very common class, only so many are searched for its inner workings.
 _MAX_SEARCHED = 60
+_MAX_DISPATCHERS = 6
 _RENAMED = re.compile(r"\s+as\s+(\w+)")
 
 
@@ -44,6 +45,26 @@ class Callers:
         for path in islice(self.other_files(target), max_files):
             if module := self._project.module(path):
                 yield from self._in_module(target, module)
+
+    def by_string(self, method: Scope, max_files: int) -> Iterator[ast.Call]:
+        """The calls that are given a method's name, near code that calls `getattr`."""
+        if method.owner is None or "_" not in method.name.strip("_"):
+            return
+        project, own = self._project, method.module.path
+        users = project.users(own, method.owner.name)[: min(max_files, _MAX_DISPATCHERS)]
+        nearby = (path for user in users for path in project.imports(user)[:_MAX_DISPATCHERS])
+        quoted = (f'"{method.name}"', f"'{method.name}'")
+        for path in dict.fromkeys([own, *users, *nearby]):
+            text = project.text(path)
+            if any(each in text for each in quoted) and "getattr(" in text:
+                for module in filter(None, [project.module(path)]):
+                    calls = (c for s in module.scopes_with(method.name) for c in s.index.calls)
+                    yield from (
+                        c
+                        for c in calls
+                        if method.name in map(syntax.literal, c.args)
+                        and syntax.last_name(c.func) != "hasattr"
+                    )
 
     def subclasses(self, cls: Scope, mentioning: str) -> Iterator[Scope]:
         """The classes that derive from `cls` directly, in the files that have a word."""
@@ -97,7 +118,7 @@ class Callers:
             # A mixin's method, called by another base of the same class.
             undefined = not self._classes.fields(receiver.scope, target.name)
             return Reference(node, False) if undefined and target.owner not in related else None
-        unresolved = receiver.kind in (Kind.UNKNOWN, Kind.DOUBTFUL, Kind.NOTHING)
+        unresolved = receiver.kind in (Kind.UNKNOWN, Kind.DOUBTFUL, Kind.NOTHING, Kind.OBJECT)
         return Reference(node, False) if unresolved or _is_any_network(receiver) else None
 
 

@@ -81,9 +81,10 @@ def shows_tensor(use: ast.expr) -> bool:
             return call is not None and (outer.attr == "size" or not call.args)
         return (outer.attr in vocab.TENSOR_ONLY or outer.attr == "clone") and syntax.is_load(outer)
     call = syntax.call_taking(use)
-    if call is None or not call.args or call.args[0] is not use:
-        return False
-    name = syntax.last_name(call.func)
+    name = syntax.last_name(call.func) if call else ""
+    takes_any = name in ("save_for_backward", "mv", "mm", "bmm") and call and use in call.args
+    if takes_any or call is None or call.args[:1] != [use]:
+        return bool(takes_any)
     if dotted(call.func).startswith(("torch.", "F.", "nn.init.")):
         return name in vocab.LIKE_FACTORIES or name in vocab.TENSOR_METHODS - vocab.ALIASING
     return name in vocab.LIKE_METHODS or name == "copy_"

@@ -38,6 +38,7 @@ class Feature(Enum):
     DEFAULTS_CHANGED = (r"set_default_(?:dtype|device|tensor_type)", r"with torch\.device")
     INTEGER_PARAMETERS = (r"Parameter\([^\n]*(?:int|long|bool|Long|Int|Byte|byte|arange)",)
     DATA_PARALLEL = (r"DistributedDataParallel", r"FullyShardedDataParallel")
+    IN_PLACE_LAYERS = (r"inplace ?= ?True", r"ReLU6?\(True")
     HIGHER_ORDER = (r"create_graph ?= ?(?!False)",)
     CHANNELS_LAST = (r"channels_last",)
 
@@ -87,6 +88,13 @@ class Features:
 
     def in_file(self, scope: Scope, feature: Feature) -> bool:
         return self._project.matches(scope.module.path, feature.value)
+
+    def imported_with(self, module: Module, pattern: re.Pattern[str]) -> Iterator[Module]:
+        """Among the module and those that it imports, the ones that match."""
+        imports = self._project.imports(module.path)
+        for path in (module.path, *(imports if len(imports) <= _HUB else ())):
+            if self._project.matches(path, (pattern.pattern,)):
+                yield from filter(None, [self._project.module(path)])
 
     def files_with(self, scope: Scope, patterns: tuple[str, ...]) -> Iterator[str]:
         """The connected files that match one of the patterns, the scope's own first."""

@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import syntax, values
-from torchmend_codemods.analysis.classes import class_of_self
+from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.backwards import Backwards
+from torchmend_codemods.analysis.callers import parameter_for
+from torchmend_codemods.analysis.features import Features
 from torchmend_codemods.analysis.gradmode import grad_is_off
-from torchmend_codemods.analysis.history import History, Input, Step, graph_inputs
+from torchmend_codemods.analysis.history import History, Input, Step
 from torchmend_codemods.analysis.inference import Inference
 from torchmend_codemods.analysis.operations import alias_chain
 from torchmend_codemods.analysis.scopes import Scope, scope_of
 from torchmend_codemods.analysis.syntax import dotted
 from torchmend_codemods.analysis.timeline import Span, Timeline
+from torchmend_codemods.analysis.triage import Triage
 from torchmend_codemods.analysis.values import Kind, Role, Value, may_alias
 
 _SAVES_OPERANDS = (ast.Mult, ast.MatMult, ast.Pow)
@@ -36,16 +39,21 @@ class Saved(NamedTuple):
 
 
 class Graphs:
-    def __init__(self, inference: Inference) -> None:
+    def __init__(self, inference: Inference, features: Features) -> None:
         self._inference = inference
         self._history = History(inference)
+        self.triage = Triage(inference, features)
+        self.tracked_operands = self._history.tracked_operands
+        self._backwards = Backwards(inference, self._history, self.triage)
         self._timelines: dict[Scope, Timeline] = {}
         self._clear: dict[tuple[Target, bool], set[Step]] = defaultdict(set)
         self._computes: dict[tuple[Scope, Target, bool], ast.AST | None] = {}
 
     def timeline(self, scope: Scope) -> Timeline:
         if scope not in self._timelines:
-            self._timelines[scope] = Timeline(scope, self._history)
+            self._timelines[scope] = Timeline(
+                scope, self._backwards.of(scope), self._history, self.triage
+            )
         return self._timelines[scope]
 
     def target(self, node: ast.expr) -> Target:
@@ -56,9 +64,8 @@ class Graphs:
         for span in self.timeline(scope_of(node)).pending_at(node):
             if span.backward is None and scope_of(node).name == "step":
                 continue  # What an optimizer computes is not differentiated.
-            if span.backward and span.step.value is None:
-                if self._arrives_as_graph(span):
-                    yield Saved(span, span.step.node, False)
+            if span.step.value is None:
+                yield Saved(span, span.step.node, False)
             elif by := self._saved_in(span.step, target, span.backward is not None):
                 yield Saved(span, by, span.backward is not None and _surely_saved(by, target))
 
@@ -71,7 +78,7 @@ class Graphs:
             self._computes[key] = None
             results = (result.value for result in function.index.results if result.value)
             steps = (Step(value, value, 0) for value in results if not grad_is_off(value))
-            stored = self._history.stored_on_objects(function)
+            stored = self._history.outliving(function)
             found = (self._saved_in(s, target, differentiated) for s in chain(steps, stored))
             self._computes[key] = next(filter(None, found), None)
         return self._computes[key]
@@ -89,29 +96,6 @@ class Graphs:
         results = [result.value for result in scope.index.results if result.value]
         steps = (step.value for step, _ in self._history.unfold(results, scope))
         return any(value and syntax.contains(value, node) for value in (*results, *steps))
-
-    def tracked_operands(self, roots: list[ast.expr], scope: Scope) -> Iterator[Value]:
-        """What `roots` compute with, outside `.data` and `detach()`."""
-        sources = [source for root in roots for source in graph_inputs(root)]
-        for step, _ in self._history.unfold(roots, scope):
-            sources += self._history.sources(step) if scope_of(step.node) is scope else []
-        return (self._operand(s) for s in sources if s.is_computed_with and not s.is_cut)
-
-    def _arrives_as_graph(self, span: Span) -> bool:
-        """Whether a parameter that reaches a backward pass was computed before the call."""
-        assert span.backward and span.use
-        parameter = self._inference.value(span.use).innermost()
-        if not parameter.may_be_tensor or parameter.role in (Role.CREATED, Role.PARAMETER):
-            return False
-        if syntax.contains(span.backward, span.use):
-            wrapped = span.backward.args and syntax.contains(span.backward.func, span.use)
-            sources = graph_inputs(span.backward.func)
-            if not wrapped and not any(s.is_computed_with for s in sources):
-                return True
-        # With no network and no weight in sight, the gradient can only be meant for the caller's.
-        roots = [*span.backward.args[:1], getattr(span.backward.func, "value", span.use)]
-        operands = self.tracked_operands(roots, scope_of(span.use))
-        return not any(o.kind is Kind.NETWORK or o.role in _LEAVES for o in operands)
 
     def _saved_in(self, first: Step, target: Target, differentiated: bool) -> ast.AST | None:
         clear = self._clear[target, differentiated]
@@ -138,7 +122,9 @@ class Graphs:
             return None
         if not differentiated and not self._history.is_result(step):
             return None
-        operands = [(s, self._operand(s)) for s in computed if not self._is_handed_on(s.node)]
+        operands = [
+            (s, self._history.operand(s)) for s in computed if not self._is_handed_on(s.node)
+        ]
         tracked = [value for source, value in operands if not source.is_cut]
         if not any(_may_need_grad(value, differentiated) for value in tracked):
             return None
@@ -165,34 +151,13 @@ class Graphs:
         """Whether `node` is the argument of a function that is judged by its own body."""
         call = syntax.call_taking(node)
         callee = self._inference.glance(call.func) if call else None
-        is_plain = callee is None or self._inference.glance(node).kind is not Kind.NETWORK
-        return bool(callee and callee.kind is Kind.FUNCTION and is_plain) and not syntax.member_of(
-            node
-        )
-
-    def _operand(self, source: Input) -> Value:
-        node = source.node
-        value = self._inference.glance(node)
-        if not syntax.call_of(node) or value.kind is Kind.NETWORK:
-            return value
-        if isinstance(node, ast.Attribute):
-            owner = self._inference.glance(node.value)
-            on_self = value.kind is Kind.FUNCTION and dotted(node.value) == scope_of(node).self_name
-            if owner.kind is Kind.NETWORK and not on_self:
-                return owner
-            if dotted(getattr(node.value, "func", node)) == "super":
-                return values.NETWORK
-        if value.kind is Kind.FUNCTION:
-            return value
-        # An unknown callable may be a network; an unknown object's method, only if it takes input.
-        if isinstance(node, ast.Attribute) and not class_of_self(node.value):
-            call = syntax.call_of(node)
-            return values.NETWORK if call and call.args and value.may_be_tensor else values.OTHER
-        is_criterion = "criterion" in syntax.last_name(node) or "loss" in syntax.last_name(node)
-        return values.NETWORK if value.may_be_tensor and not is_criterion else values.OTHER
-
-
-_LEAVES = (Role.PARAMETER, Role.CREATED, Role.BUFFER)
+        if not (call and callee and callee.kind is Kind.FUNCTION and callee.scope):
+            return False
+        parameter = parameter_for(node, call, callee.scope)
+        results = (result.value for result in callee.scope.index.results if result.value)
+        returned = {dotted(alias_chain(result)[-1]) for result in results}
+        is_network = self._inference.glance(node).kind is Kind.NETWORK
+        return parameter is not None and parameter.arg not in returned and not is_network
 
 
 def _may_need_grad(value: Value, differentiated: bool) -> bool:

@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis import syntax, values
 from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.classes import class_of_self
-from torchmend_codemods.analysis.containers import additions
+from torchmend_codemods.analysis.containers import addition_at, uses_of
 from torchmend_codemods.analysis.gradmode import grad_is_off
 from torchmend_codemods.analysis.inference import Inference
-from torchmend_codemods.analysis.operations import Operation, operation
+from torchmend_codemods.analysis.operations import Operation, next_step, operation, step_name
 from torchmend_codemods.analysis.scopes import (
     Binding,
     How,
-    Module,
     Scope,
     binding_at,
     definitions,
     scope_of,
 )
-from torchmend_codemods.analysis.values import Kind, Role
+from torchmend_codemods.analysis.values import Kind, Role, Value
 from torchmend_codemods.analysis.vocabulary import words
 
 _NO_GRAPH = vocab.METADATA | vocab.NEW_METHODS | vocab.LIKE_FACTORIES | vocab.FACTORIES
 _ARITHMETIC_BUILTINS = words("sum max min abs pow")
 _OPAQUE_TO_GRAPHS = (ast.Constant, ast.Compare, ast.JoinedStr, ast.Lambda, ast.comprehension)
-_BACKWARD = re.compile(r"\.backward\(")
 _STATIC = (How.IMPORTED, How.DEFINED)
 _LISTING = words("""
     items values get pop copy parameters named_parameters buffers named_buffers modules
@@ -88,7 +85,8 @@ def _call_parts(op: Operation) -> tuple[list[ast.expr], bool]:
     """What a call's result depends on, and whether the call computes with it."""
     name, given = op.tensor_name, syntax.arguments(op.call)
     subject = [op.subject] if op.subject else []
-    if name in _NO_GRAPH or op.is_numeric_library:
+    is_gradient = op.imported == "torch.autograd.grad" and not op.keyword("create_graph")
+    if name in _NO_GRAPH or is_gradient or op.is_numeric_library:
         return [], False
     if op.builtin:
         computes = op.name in _ARITHMETIC_BUILTINS
@@ -104,13 +102,25 @@ def _call_parts(op: Operation) -> tuple[list[ast.expr], bool]:
     return [*(subject if name in vocab.TENSOR_METHODS else [op.call.func]), *given], True
 
 
+def _added_at(use: ast.expr) -> ast.expr | None:
+    """What a statement puts into the list or tensor `use`, where autograd can see it."""
+    if addition := addition_at(use):
+        return addition.value
+    while (step := next_step(use)) and (
+        isinstance(step, ast.Subscript) or step_name(step) in vocab.VIEWS
+    ):
+        use = step
+    writes = isinstance(step, ast.Call) and step_name(step) in vocab.VALUE_WRITES
+    if isinstance(step, ast.Call) and writes and step.args:
+        return step.args[0] if step_name(step) == "copy_" else step
+    return None
+
+
 class History:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._steps: dict[Binding, list[Step]] = {}
-        self._run_backward: dict[Module, set[str]] = {}
         self._sources: dict[Step, list[Input]] = {}
-        self._differentiated: dict[Scope, list[Step]] = {}
 
     def steps(self, use: ast.expr) -> list[Step]:
         found = definitions(use)
@@ -119,6 +129,9 @@ class History:
                 found = found or self._inference.classes.fields(cls, use.attr)
             elif isinstance(base := syntax.root(use), ast.Name):
                 found = found + [b for b in definitions(base) if b.how is not How.PARAMETER]
+                owner = self._inference.local(use.value).scope
+                if owner and owner.is_class and not syntax.call_of(use):
+                    found = found + self._inference.classes.fields(owner, use.attr)
         return [step for binding in found for step in self._steps_of(binding)]
 
     def sources(self, step: Step) -> list[Input]:
@@ -139,40 +152,63 @@ class History:
                 steps.append(Step(binding.node, None, 0))
             elif binding.value and not grad_is_off(binding.node):
                 steps.append(Step(binding.node, binding.value, binding.when))
-            if binding.how in (How.ASSIGNED, How.PARAMETER):
-                for added, _, _ in additions(binding):
+            if binding.how in (How.ASSIGNED, How.AUGMENTED, How.PARAMETER):
+                for added in filter(None, map(_added_at, uses_of(binding))):
                     if not grad_is_off(added):
                         steps.append(Step(added, added, syntax.finish(added), binding.node))
             self._steps[binding] = steps
         return self._steps[binding]
 
-    def stored_on_objects(self, scope: Scope) -> Iterator[Step]:
+    def outliving(self, scope: Scope) -> Iterator[Step]:
+        """What the function stores on an object, or yields, where it outlives the statement."""
         for name, nodes in scope.index.attributes.items():
-            for node in nodes:
-                if name not in ("data", "grad") and isinstance(node.ctx, ast.Store):
-                    binding = binding_at(node)
-                    if binding.value and not grad_is_off(node):
-                        yield Step(node, binding.value, binding.when)
+            for node in nodes if name not in ("data", "grad") else ():
+                if isinstance(node.ctx, ast.Store) and (value := binding_at(node).value):
+                    if not grad_is_off(node):
+                        yield Step(node, value, binding_at(node).when)
+                elif (addition := addition_at(node)) and not grad_is_off(node):
+                    value = addition.value
+                    yield Step(value, value, syntax.finish(value), scope.node)
+        for result in scope.index.results:
+            if isinstance(result, ast.Yield) and result.value and not grad_is_off(result):
+                yield Step(result, result.value, syntax.finish(result), scope.node)
 
-    def differentiated_by(self, call: ast.Call) -> list[Step]:
-        """The stored results that a call to a function of the same file runs backward on."""
-        module = scope_of(call).module
-        name = syntax.last_name(call.func)
-        if module not in self._run_backward:
-            scopes = module.scopes_matching(_BACKWARD)
-            self._run_backward[module] = {scope.name for scope in scopes}
-        if name not in self._run_backward[module]:
-            return []
-        function = self._inference.function(call)
-        if function and function not in self._differentiated:
-            self._differentiated[function] = list(self._foreign_steps(function))
-        return self._differentiated[function] if function else []
+    def inputs(self, roots: list[ast.expr], scope: Scope) -> list[Input]:
+        """All that `roots` read, as far back as `scope` reaches."""
+        found = [source for root in roots for source in graph_inputs(root)]
+        steps = dict.fromkeys(step for step, _ in self.unfold(roots, scope))
+        return found + [
+            i for step in steps if scope_of(step.node) is scope for i in self.sources(step)
+        ]
 
-    def _foreign_steps(self, function: Scope) -> Iterator[Step]:
-        roots = [node.value for node in function.index.attributes.get("backward", ())]
-        for step, _ in self.unfold(roots, function):
-            if scope_of(step.node) is not function and self.is_result(step):
-                yield step
+    def tracked_operands(self, roots: list[ast.expr], scope: Scope) -> Iterator[Value]:
+        """What `roots` compute with, outside `.data` and `detach()`."""
+        sources = self.inputs(roots, scope)
+        return (self.operand(s) for s in sources if s.is_computed_with and not s.is_cut)
+
+    def operand(self, source: Input) -> Value:
+        node = source.node
+        value = self._inference.glance(node)
+        if not syntax.call_of(node) or value.kind is Kind.NETWORK:
+            return value
+        if isinstance(node, ast.Attribute):
+            owner = self._inference.glance(node.value)
+            on_self = (
+                value.kind is Kind.FUNCTION
+                and syntax.dotted(node.value) == scope_of(node).self_name
+            )
+            if owner.kind is Kind.NETWORK and not on_self:
+                return owner
+            if syntax.dotted(getattr(node.value, "func", node)) == "super":
+                return values.NETWORK
+        if value.kind is Kind.FUNCTION:
+            return value
+        # An unknown callable may be a network; an unknown object's method, only if it takes input.
+        if isinstance(node, ast.Attribute) and not class_of_self(node.value):
+            call = syntax.call_of(node)
+            return values.NETWORK if call and call.args and value.may_be_tensor else values.OTHER
+        is_criterion = "criterion" in syntax.last_name(node) or "loss" in syntax.last_name(node)
+        return values.NETWORK if value.may_be_tensor and not is_criterion else values.OTHER
 
     def unfold(self, roots: list[ast.expr], scope: Scope) -> Iterator[tuple[Step, ast.expr]]:
         """Each step that `roots` depend on, with its use, as far back as `scope` reaches."""
@@ -190,5 +226,8 @@ class History:
         if step.value is None:
             return False
         value = self._inference.glance(step.value)
+        if value.is_unknown and isinstance(step.value, ast.Call):
+            # A function of the project is judged by its body.
+            return self._inference.glance(step.value.func).kind is Kind.FUNCTION
         parts = value.items if value.kind is Kind.CONTAINER else (value,)
         return any(part.innermost().role is Role.COMPUTED for part in parts)

@@ -12,18 +12,23 @@ from torchmend_codemods.analysis.construction import just_built
 from torchmend_codemods.analysis.features import Features
 from torchmend_codemods.analysis.inference import Inference
 from torchmend_codemods.analysis.layouts import Layouts
-from torchmend_codemods.analysis.operations import alias_chain, next_step, operation, step_name
+from torchmend_codemods.analysis.operations import alias_chain, aliased_by, operation, step_name
 from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.scopes import How, Module, Scope, definitions, scope_of
 from torchmend_codemods.analysis.syntax import begin, finish, parent, statement_of
 from torchmend_codemods.analysis.uses import Effect, Use, Uses
 from torchmend_codemods.analysis.values import Kind, Role, Value, may_alias
 
-_HOLDING = (r"\.data\b", r"\.detach\(", r"state_dict\(", r"\.numpy\(", r"\.set_\(")
-_SHARING = (r"Parameter\(", r"vector_to_parameters", r"from_pretrained\(", r"assign ?= ?True")
-_VIEWING = (r"\.(?:weight|bias|grad)(?:\[|\.(?:T\b|t\(|view|reshape|flatten|narrow))",)
-_CANDIDATES = re.compile("|".join(_HOLDING + _SHARING + _VIEWING))
-_MAKES_ALIAS = vocab.VIEWS | vocab.SPLITS | {"data", "detach", "numpy", "reshape", "flatten"}
+# Text without any of these cannot get at a module's tensors.
+_SIGNS = (
+    *(r"\.data\b", r"detach\(", r"state_dict\(", r"\.numpy\(", r"\.set_\(", r"parameters\("),
+    *(r"Parameter\(", r"Variable\(", r"\.weight\b", r"\.bias\b", r"\.grad\b", r"buffers\("),
+)
+_CANDIDATES = re.compile("|".join(_SIGNS))
+_FOREVER = 1 << 62
+_MAKES_ALIAS = (
+    vocab.VIEWS | vocab.SPLITS | {"data", "detach", "numpy", "reshape", "flatten", "Variable"}
+)
 
 
 class Holders:
@@ -45,26 +50,22 @@ class Holders:
         scope, value = scope_of(tensor), self._inference.value(tensor).innermost()
         statement = statement_of(tensor)
         loops = syntax.loops_around(tensor)
+        built = just_built(tensor, self._inference)
+        is_new = built is not None and self._inference.value(built.call).scope is None
+        # The next round or the next call finds what this one keeps.
+        outlives = not is_new and scope.is_function and self._is_shared(tensor)
         for node, held, last_use in self._lasting_aliases(scope):
-            if statement_of(node) is statement or not may_alias(value, held):
+            is_earlier = begin(node) < begin(statement)
+            comes_again = outlives or any(syntax.contains(loop, node) for loop in loops)
+            if not is_earlier and not (comes_again and last_use == _FOREVER):
                 continue
             around = [loop for loop in loops if not syntax.contains(loop, node)]
-            repeats = any(syntax.contains(loop, node) for loop in loops) and last_use == _FOREVER
-            if (
-                begin(node) < begin(statement)
-                or repeats
-                or (
-                    last_use == _FOREVER
-                    and scope.outer
-                    and not just_built(tensor, self._inference)
-                    and self._is_shared(tensor)
-                )
-            ):
-                if last_use >= (begin(around[-1]) if around else finish(statement)):
+            if last_use >= (begin(around[-1]) if around else finish(statement)):
+                if statement_of(node) is not statement and may_alias(value, held):
                     return node
-        if just_built(tensor, self._inference):
+        if is_new:
             return None
-        for path in self._features.files_with(scope, _HOLDING + _SHARING + _VIEWING):
+        for path in self._features.files_with(scope, _SIGNS):
             module = self._project.module(path)
             if module and (module, scope, value) not in self._elsewhere:
                 self._elsewhere[module, scope, value] = self._holder_in(module, scope, value)
@@ -141,17 +142,29 @@ class Holders:
 
     def _aliases(self, scope: Scope) -> Iterator[tuple[ast.expr, Value, int]]:
         attributes = scope.index.attributes
-        members = [node for name in sorted(_MAKES_ALIAS) for node in attributes.get(name, ())]
-        sources = [node.value for node in members if syntax.is_load(node)]
-        sources += [node.value for node in scope.index.item_loads]
-        for source in sources:
-            alias = next_step(source)
-            is_bottom = len(alias_chain(source)) == 1 or step_name(source) in vocab.CONVERSIONS
+        members = (node for name in sorted(_MAKES_ALIAS) for node in attributes.get(name, ()))
+        steps: list[ast.expr] = [
+            syntax.call_of(node) or node for node in members if syntax.is_load(node)
+        ]
+        steps += [
+            op.call
+            for op in map(operation, scope.index.calls)
+            if op.is_torch and op.name != "Parameter"
+        ]
+        for alias in steps:
+            source = aliased_by(alias)
+            if source and (not aliased_by(source) or step_name(source) in vocab.CONVERSIONS):
+                value = self._inference.value(source).innermost()
+                if (
+                    value.may_be_tensor
+                    and step_name(alias) in _MAKES_ALIAS
+                    and (last := self._last_use(alias))
+                ):
+                    yield alias, value, last
+        for alias, source, wrapped in _parts(scope):
             value = self._inference.value(source)
-            is_item = isinstance(alias, ast.Subscript)
-            if alias and is_bottom and (value.kind is Kind.TENSOR or not is_item):
-                if value.innermost().may_be_tensor and (last := self._last_use(alias)):
-                    yield alias, value.innermost(), last
+            if value.kind is Kind.TENSOR and (last := self._last_use(alias, wrapped)):
+                yield alias, value, last
         for member in attributes.get("state_dict", ()):
             call = syntax.call_of(member)
             owner = self._inference.value(member.value)
@@ -189,7 +202,7 @@ class Holders:
             if op.name == "set_" and op.subject and op.rest and not self.is_owned(op.rest[0]):
                 yield from self._both(op.call, op.subject, op.rest[0])
             elif op.is_torch and op.name in ("Parameter", "from_pretrained") and op.subject:
-                if not self.is_owned(op.subject) and len(alias_chain(op.subject)) > 0:
+                if not self.is_owned(op.subject):
                     yield from self._both(op.call, op.call, op.subject)
             elif op.name == "vector_to_parameters" or op.keyword("assign"):
                 yield op.call, Value(Kind.NETWORK), _FOREVER
@@ -203,7 +216,18 @@ class Holders:
             yield node, given, _FOREVER
 
 
-_FOREVER = 1 << 62
+def _parts(scope: Scope) -> Iterator[tuple[ast.expr, ast.expr, int]]:
+    """What takes a tensor's rows, or its storage, other than by a method: alias, tensor, nesting."""
+    for item in scope.index.item_loads:
+        yield item, item.value, 0
+    for op in map(operation, scope.index.calls):
+        if op.subject and (op.builtin in vocab.SEQUENCE_BUILTINS or op.imported == "copy.copy"):
+            yield op.call, op.subject, bool(op.builtin)
+    for name in scope.index.names:
+        for binding in scope.bindings(name):
+            is_row = binding.how is How.ITERATED or binding.path
+            if is_row and binding.value and not isinstance(binding.value, ast.Call):
+                yield binding.value, binding.value, 1
 
 
 def _is_consumed(given: ast.expr) -> bool:

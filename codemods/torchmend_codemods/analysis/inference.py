@@ -223,6 +223,8 @@ class Inference:
     def _defined(self, node: ast.Name | ast.Attribute) -> Value:
         found = definitions(node)
         if isinstance(node, ast.Attribute):
+            if node.attr == "data" and self.value(node.value).innermost().kind is Kind.TENSOR:
+                return self._attr(node)
             certain = any(b.when <= syntax.begin(node) and b.dominates(node) for b in found)
             value = join(map(self.bound, found))
             if not certain or value.is_unknown:
@@ -253,8 +255,10 @@ class Inference:
             if name in vocab.METADATA:
                 return values.SCALAR if name == "shape" else values.OTHER
         member = self._member(owner, name)
-        if not member.is_unknown or owner.kind in (Kind.ARRAY, Kind.OTHER, Kind.PACKED):
+        if not member.is_unknown:
             return member
+        if owner.kind in (Kind.OTHER, Kind.PACKED):
+            return values.DOUBTFUL if conventions.named(name).kind is Kind.TENSOR else member
         if name == "grad" and owner.may_be_tensor and self._features.uses_torch(module):
             lookalike = self._features.has_lookalike(module, name)
             return member if lookalike else values.GRADIENT._replace(origins=owner.origins)
@@ -371,6 +375,8 @@ class Inference:
         assert isinstance(signature, ast.arguments)
         if parameter in (signature.vararg, signature.kwarg):
             return sequence(declared, "dict" if parameter is signature.kwarg else "")
+        if function.name == "backward" and "staticmethod" in function.decorators:
+            return declared if parameter is function.parameters[0] else values.GRADIENT
         if function.name == "forward" and function.owner:
             is_input = declared.may_be_tensor and "staticmethod" not in function.decorators
             return declared._replace(role=Role.INPUT) if is_input else declared
@@ -433,6 +439,8 @@ class Inference:
             return library.external_call(callee.name, call, self.value)
         if callee.kind is Kind.CLASS and callee.scope:
             return self._construct(callee.scope, call)
+        if callee.kind is Kind.OTHER and callee.name == "class":
+            return values.OTHER
         if callee.kind is Kind.NETWORK:
             return self._forward(callee, call)
         function = self.function(call)

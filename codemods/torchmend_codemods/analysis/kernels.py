@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
-from torchmend_codemods.analysis import shapes, syntax
+from torchmend_codemods.analysis import conventions, shapes, syntax
 from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.inference import Inference
@@ -46,7 +46,7 @@ class Kernels:
         if op.imported == "copy.deepcopy" and op.subject:
             return self._layout(op.subject)._replace(fresh=True)
         if not name or op.subject is None or self._is_overridden(op):
-            return unknown
+            return unknown._replace(shape=()) if self._returns_scalar(op) else unknown
         if name in ("cat", "stack"):
             return self._joined(op, op.subject)
         source = self._layout(op.subject)
@@ -56,6 +56,14 @@ class Kernels:
             return self._aliased(op, source)
         result = self._computed(op, op.subject, source)
         return self._under_autocast(result, op.call) if name in _UPCAST else result
+
+    def _returns_scalar(self, op: Operation) -> bool:
+        function = (
+            None if op.builtin or not _may_be_loss(op.call) else self._inference.function(op.call)
+        )
+        results = function.index.results if function else []
+        returned = [r.value for r in results if isinstance(r, ast.Return) and r.value]
+        return bool(returned) and all(self._layout(value).shape == () for value in returned)
 
     def _is_overridden(self, op: Operation) -> bool:
         if not op.is_method or op.subject is None:
@@ -317,6 +325,12 @@ class Kernels:
     def _from_layer(self, layout: Layout, call: ast.Call) -> Layout:
         layout = layout._replace(strides=CONTIGUOUS, floating=True, fresh=True, constant=False)
         return self._under_autocast(layout, call)
+
+
+def _may_be_loss(call: ast.Call) -> bool:
+    """Only for these is it worth opening the callee to learn whether it returns a scalar."""
+    targets = getattr(syntax.statement_of(call), "targets", ())
+    return any(conventions.is_loss(syntax.last_name(node)) for node in (call.func, *targets))
 
 
 def size_arguments(op: Operation) -> list[ast.expr]:

@@ -22,7 +22,7 @@ from torchmend_codemods.analysis.values import Kind, Role
 _MAX_DEPTH = 80
 _OWNED = (Role.PARAMETER, Role.GRADIENT, Role.BUFFER)
 _ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.Mod, ast.FloorDiv)
-_HARMLESS = (Effect.MEASURED, Effect.READ, Effect.SAVED, Effect.INSPECTED)
+_HARMLESS = (Effect.MEASURED, Effect.EXTRACTED, Effect.READ, Effect.SAVED, Effect.INSPECTED)
 
 
 class Layouts:

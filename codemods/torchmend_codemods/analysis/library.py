@@ -61,6 +61,8 @@ def external_call(name: str, call: ast.Call, evaluate: Evaluate) -> Value:
         return sequence(join(iterate(evaluate(given)) for given in call.args))
     if name in ("collections.OrderedDict", "collections.defaultdict") and not call.args[1:]:
         return sequence(values.UNKNOWN if call.args else values.NOTHING, "dict")
+    if last in ("namedtuple", "NamedTuple"):
+        return values.OTHER._replace(name="class")
     if package in _ARRAY_LIBRARIES:
         return values.ARRAY
     if package == "math":
@@ -206,6 +208,7 @@ def table(name: str, owner: str) -> Value | None:
         "param_groups": sequence(sequence(values.UNKNOWN, "dict")),
         "_parameters": sequence(values.PARAMETER, "dict"),
         "_buffers": buffers,
+        "saved_tensors": sequence(values.TENSOR),
     }.get(name)
 
 

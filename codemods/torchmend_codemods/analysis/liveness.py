@@ -8,21 +8,23 @@ from itertools import islice
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import syntax
-from torchmend_codemods.analysis.callers import Reference, argument_for
+from torchmend_codemods.analysis.callers import Reference
 from torchmend_codemods.analysis.classes import class_of_self
 from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.graphs import Graphs, Saved, Target
 from torchmend_codemods.analysis.inference import Inference
+from torchmend_codemods.analysis.invocations import Invocations
 from torchmend_codemods.analysis.operations import alias_chain, operation
-from torchmend_codemods.analysis.passes import Passes, registers_hook
+from torchmend_codemods.analysis.passes import Passes
 from torchmend_codemods.analysis.scopes import How, Module, Scope, definitions, scope_of
-from torchmend_codemods.analysis.triage import Triage
+from torchmend_codemods.analysis.uses import Uses
 from torchmend_codemods.analysis.values import Kind, Role
-from torchmend_codemods.analysis.wording import cite, quote, where
+from torchmend_codemods.analysis.wording import cite, where
 from torchmend_codemods.causes import Cause, Obstacle
 
 _MAX_CALL_DEPTH, _MAX_CALLER_FILES, _MAX_ANCHOR_STEPS = 6, 40, 20
 _FILES_AFAR = 6
+_REACHED = "this code is reached from"
 _FREES = re.compile(
     r"\.(?:data *= *torch\.(?:empty|zeros|Tensor)\((?:0[,)]|\))"
     r"|resize_\(0\)(?<=storage\(\)\.resize_\(0\)))"
@@ -36,12 +38,12 @@ class Verdict(NamedTuple):
 
 class Liveness:
     def __init__(
-        self, inference: Inference, features: Features, graphs: Graphs, passes: Passes
+        self, inference: Inference, features: Features, graphs: Graphs, passes: Passes, uses: Uses
     ) -> None:
         self._inference, self._features = inference, features
         self._graphs, self._passes = graphs, passes
         self._by_callers: dict[tuple[Scope, Target, ast.AST | None, int], Verdict] = {}
-        self._triage = Triage()
+        self._invocations = Invocations(inference, uses)
         self._freeing: dict[Module, dict[Scope, Scope]] = {}
 
     def of_write(self, node: ast.expr, tensor: ast.expr) -> Verdict:
@@ -60,11 +62,11 @@ class Liveness:
     def _carried(self, target: Target, alias: ast.expr) -> Target:
         return Target(target.value, self._graphs.target(alias).key)
 
-    def _at(self, node: ast.expr, target: Target, anchor: ast.AST | None, depth: int) -> Verdict:
+    def _at(self, node: ast.AST, target: Target, anchor: ast.AST | None, depth: int) -> Verdict:
         scope = scope_of(node)
         in_forward = self._passes.is_forward(scope)
         spelling = target.key or getattr(anchor, "arg", "")
-        if not depth or self._triage.may_hold_graph(scope, spelling):
+        if not depth or self._graphs.triage.may_hold_graph(scope, spelling):
             if saved := next(self._graphs.holding(target, node), None):
                 return Verdict(_pending(saved), in_forward)
         is_self = isinstance(anchor, ast.arg) and anchor.arg == scope.self_name
@@ -91,42 +93,30 @@ class Liveness:
     def _through_callers(
         self, function: Scope, target: Target, anchor: ast.AST | None, depth: int
     ) -> Verdict:
-        callers, in_forward = self._inference.callers, False
-        for reference in callers.references(function, _FILES_AFAR if depth else _MAX_CALLER_FILES):
-            if not reference.certain and not self._is_plausible(reference, function):
-                continue
-            node = reference.call or syntax.call_taking(reference.node) or reference.node
-            if registers_hook(reference.node) and target.value.role is not Role.GRADIENT:
-                detail = f"`{function.name}` is registered as a hook at {where(node)}"
+        in_forward = False
+        for call in self._invocations.of(function, _FILES_AFAR if depth else _MAX_CALLER_FILES):
+            if call.is_hook and target.value.role is not Role.GRADIENT:
+                detail = f"`{function.name}` is registered as a hook at {where(call.at)}"
                 return Verdict(Obstacle(Cause.IN_PASS, detail), True)
-            given = _given(anchor, reference, function)
+            given = call.given(anchor) if isinstance(anchor, ast.arg) else None
             verdict = self._at(
-                node,
+                call.at,
                 self._as_argument(target, anchor, given),
                 self._anchor(given) if given else None,
                 # A caller that only may be one counts for more.
-                depth + (1 if reference.certain else 3),
+                depth + (1 if call.certain else 3),
             )
             if verdict.obstacle:
                 detail = verdict.obstacle.detail
-                if not detail.startswith("called from"):
-                    detail = f"called from {where(node)}, where {detail}"
+                if not detail.startswith(_REACHED):
+                    detail = f"{_REACHED} {where(call.at)}, where {detail}"
                 return verdict._replace(obstacle=Obstacle(verdict.obstacle.cause, detail))
             in_forward |= verdict.in_forward
-        if not depth and any(islice(callers.other_files(function), _MAX_CALLER_FILES, None)):
+        files = self._inference.callers.other_files(function)
+        if not depth and any(islice(files, _MAX_CALLER_FILES, None)):
             detail = f"`{function.name}` may be called from more than {_MAX_CALLER_FILES} files"
             return Verdict(Obstacle(Cause.MANY_CALLERS, detail))
         return Verdict(None, in_forward)
-
-    def _is_plausible(self, reference: Reference, function: Scope) -> bool:
-        """Whether a call that only shares the method's name could be a call to it."""
-        call = reference.call
-        if call is None:
-            return registers_hook(reference.node)
-        has_rest = getattr(function.node, "args").vararg  # noqa: B009
-        return bool(has_rest) or len(call.args) < len(function.parameters) + (
-            not function.self_name
-        )
 
     def _as_argument(
         self, target: Target, anchor: ast.AST | None, given: ast.expr | None
@@ -225,23 +215,10 @@ class Liveness:
         return Obstacle(Cause.GATHERING, f"`{freer.name}` at {where(freer.node)} frees tensors")
 
 
-def _given(anchor: ast.AST | None, reference: Reference, function: Scope) -> ast.expr | None:
-    """The caller's expression for the parameter `anchor`."""
-    if not isinstance(anchor, ast.arg):
-        return None
-    if anchor.arg == function.self_name:
-        return reference.node.value if isinstance(reference.node, ast.Attribute) else None
-    if reference.call:
-        return argument_for(anchor, reference.call)
-    outer = syntax.call_taking(reference.node)
-    method = syntax.method_call(outer) if outer else None
-    return method[0] if method and method[1] == "apply" else None
-
-
 def _pending(saved: Saved) -> Obstacle:
     backward = saved.span.backward
     if saved.span.step.value is None and backward:
-        detail = f"{quote(saved.by)} is computed before the call, for {cite(backward)}"
+        detail = f"{cite(backward)} differentiates what was computed earlier"
     elif backward:
         detail = f"{cite(saved.by)} enters a graph that {cite(backward)} still needs"
     else:

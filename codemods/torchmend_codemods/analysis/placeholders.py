@@ -37,12 +37,19 @@ _COUNTS = re.compile(r"range|enumerate|\(\s*$")
 _CHUNK = re.compile(r"[\w)\]] *: *[\w(]")
 _NAMES = re.compile(r"\w+")
 _ALLOCATED = re.compile(
-    r"\s*(?::[^=\n]*)?=\s*\(?\s*[\w.()\[\]]*?(?:zeros|empty|ones|full|Tensor|new|clone)(?:_like)?\("
+    r"(?: *[,:][^=\n(]*)? *=\s*[^=\n]*?(?:zeros|empty|ones|full|Tensor|new|clone)(?:_like)?\("
 )
 _LOOKBACK = 20_000
 _FROM_PYTHON = ("tensor", "from_numpy", "FloatTensor")
 _NO_GAIN = (Kind.SCALAR, Kind.ARRAY, Kind.OTHER)
-_DIRECT = (Effect.MEASURED, Effect.READ, Effect.SAVED, Effect.INSPECTED, Effect.WRITTEN)
+_DIRECT = (
+    Effect.MEASURED,
+    Effect.EXTRACTED,
+    Effect.READ,
+    Effect.SAVED,
+    Effect.INSPECTED,
+    Effect.WRITTEN,
+)
 
 
 class Access(NamedTuple):
@@ -236,23 +243,9 @@ class Placeholders:
                 if use not in written and not self._stays_in_loop(access.node, loop):
                     return shared(f"{cite(access.node)} is a view that outlives the loop")
                 accesses.append(access)
-            elif not self._is_measured(use):
-                return shared(f"{cite(outer)} uses `{name}` whole while it is filled")
+            elif self._uses.effects(use) != {Effect.MEASURED} or isinstance(outer, ast.Subscript):
+                return shared(f"{cite(outer)} uses `{name}` whole before the loop is over")
         return accesses, None
-
-    def _is_measured(self, use: ast.expr) -> bool:
-        by_value = syntax.member_of(use) in (
-            "item",
-            "tolist",
-            "data_ptr",
-            "storage",
-            "untyped_storage",
-        )
-        return (
-            self._uses.effects(use) == {Effect.MEASURED}
-            and not by_value
-            and not isinstance(parent(use), ast.Subscript)
-        )
 
     def _stays_direct(self, use: ast.expr) -> bool:
         statement = statement_of(use)

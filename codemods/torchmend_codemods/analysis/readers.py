@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.gradmode import grad_is_off
 from torchmend_codemods.analysis.graphs import Graphs, Target
 from torchmend_codemods.analysis.inference import Inference
@@ -23,28 +24,49 @@ _MAX_CALL_DEPTH, _CALLER_FILES = 2, 8
 
 class Readers:
     def __init__(
-        self, inference: Inference, uses: Uses, graphs: Graphs, passes: Passes, liveness: Liveness
+        self,
+        inference: Inference,
+        features: Features,
+        uses: Uses,
+        graphs: Graphs,
+        passes: Passes,
+        liveness: Liveness,
     ) -> None:
         self._inference, self._uses, self._graphs = inference, uses, graphs
-        self._passes, self._liveness = passes, liveness
+        self._features, self._passes, self._liveness = features, passes, liveness
         self._writes: dict[Scope, list[tuple[ast.expr, ast.expr]]] = {}
 
     def obstacle(self, site: ast.Attribute) -> Obstacle | None:
         for use in self._uses.of(site):
             if use.hidden:
                 continue
-            if use.effect is Effect.WRITTEN or (use.effect is Effect.PASSED and _may_write(use)):
+            if use.effect is Effect.WRITTEN or (
+                use.effect is Effect.PASSED and self._may_write(use)
+            ):
                 if found := self._liveness.of_write(use.node, site.value).obstacle:
                     verb = "is" if use.effect is Effect.WRITTEN else "may be"
                     if syntax.statement_of(use.node) is syntax.statement_of(site) and verb == "is":
                         return found
-                    detail = f"it {verb} written at {where(use.node)}, and {found.detail}"
+                    detail = f"it {verb} written at {where(use.node)}; {found.detail}"
                     return Obstacle(found.cause, detail)
             elif use.effect is Effect.SAVED and not grad_is_off(use.node):
                 if write := self._overwrite(use.node, site.value, 0):
                     detail = f"{cite(write)} overwrites it while a graph holds it"
                     return Obstacle(Cause.SAVED_READ, detail)
         return _cut_from_buffer(site)
+
+    def _may_write(self, use: Use) -> bool:
+        """Whether unseen code is called for its effect, or is a network that works in place."""
+        call = syntax.call_taking(use.node)
+        if call is None or syntax.is_discarded(call) or step_name(call).endswith("_"):
+            return call is not None
+        network = self._inference.glance(call.func)
+        if network.kind is not Kind.NETWORK:
+            return False
+        while network.name == "Sequential" and network.items:
+            network = network.items[0]
+        in_place = self._features.nearby(scope_of(call), Feature.IN_PLACE_LAYERS)
+        return in_place and network.name.startswith(("ReLU", "LeakyReLU", "ELU", "SiLU", "Dropout"))
 
     def _overwrite(self, node: ast.expr, tensor: ast.expr, depth: int) -> ast.expr | None:
         """A write that autograd sees, between the use at `node` and its backward pass."""
@@ -109,12 +131,6 @@ class Readers:
 
 def _related(tensor: Value, other: Value) -> bool:
     return may_alias(tensor, other) and other.role is not Role.ANY
-
-
-def _may_write(use: Use) -> bool:
-    """Whether unseen code is called for its effect."""
-    call = syntax.call_taking(use.node)
-    return call is not None and (syntax.is_discarded(call) or step_name(call).endswith("_"))
 
 
 def _cut_from_buffer(site: ast.Attribute) -> Obstacle | None:

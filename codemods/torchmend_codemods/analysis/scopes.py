@@ -383,6 +383,14 @@ def binding_at(target: ast.AST) -> Binding:
     return next(found, None) or Binding(target)
 
 
+def moment_after(statement: ast.stmt) -> ast.stmt:
+    """A node that stands for the moment at which `statement` ends."""
+    line, column = statement.end_lineno or 0, statement.end_col_offset or 0
+    moment = ast.Pass(lineno=line, col_offset=column, end_lineno=line, end_col_offset=column)
+    vars(moment).update(parent=parent(statement), scope=scope_of(statement))
+    return moment
+
+
 def definitions(use: ast.expr) -> list[Binding]:
     return scope_of(use).reaching(use)
 

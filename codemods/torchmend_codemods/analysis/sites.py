@@ -114,10 +114,16 @@ def classify(node: ast.Attribute, looks_scalar: Callable[[ast.Attribute], bool])
     written = vocab.VALUE_WRITES.intersection(names) or (call and writes_argument(call, top))
     if written or not (syntax.is_load(top) or isinstance(top, ast.Call)):
         return site._replace(form=Form.WRITE)
-    if isinstance(member, ast.Subscript) and syntax.integer(member.slice) == 0:
-        if looks_scalar(node):
-            return site._replace(form=Form.FIRST_ITEM)
-    return site
+    item = first_item(node)
+    return site._replace(form=Form.FIRST_ITEM) if item and looks_scalar(node) else site
+
+
+def first_item(node: ast.Attribute) -> ast.Subscript | None:
+    """The subscript of `x.data[0]`, or of `x.data.cpu().numpy()[0]`."""
+    step = next_step(node)
+    while isinstance(step, ast.Call) and step_name(step) in ("cpu", "numpy") and not step.args:
+        step = next_step(step)
+    return step if isinstance(step, ast.Subscript) and syntax.integer(step.slice) == 0 else None
 
 
 def _leaves_torch(step: ast.expr) -> bool:

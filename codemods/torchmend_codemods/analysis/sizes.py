@@ -75,8 +75,7 @@ class Sizes:
         return variable_symbol(node)
 
     def length(self, node: ast.expr) -> str:
-        if self._inference.local(node).kind in (Kind.CONTAINER, Kind.NETWORK):
-            return f"len({variable_symbol(node)})"
+        # The same symbol serves a tensor, a list and a container of layers.
         return shapes.size_at(self._layout(node).shape, 0)
 
     def _measured(self, node: ast.expr) -> tuple[Shape, int] | None:

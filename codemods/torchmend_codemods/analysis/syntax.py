@@ -29,11 +29,11 @@ def finish(node: Any) -> int:
 
 
 def contains(outer: ast.AST, inner: ast.AST) -> bool:
-    return begin(outer) <= begin(inner) < finish(outer)
+    return begin(outer) <= begin(inner) <= finish(outer)
 
 
 def in_block(block: list[ast.stmt], node: ast.AST) -> bool:
-    return bool(block) and begin(block[0]) <= begin(node) < finish(block[-1])
+    return bool(block) and begin(block[0]) <= begin(node) <= finish(block[-1])
 
 
 def ancestors(node: ast.AST) -> Iterator[ast.AST]:

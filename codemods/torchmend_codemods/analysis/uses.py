@@ -32,6 +32,7 @@ _PASSES_THROUGH = (ast.IfExp, ast.BoolOp, ast.Await)
 class Effect(Enum):
     MEASURED = auto()  # Only its metadata is read.
     READ = auto()  # By a tensor operation.
+    EXTRACTED = auto()  # Its values or its address are taken as Python objects.
     INSPECTED = auto()  # By Python code, which can tell a parameter from a plain tensor.
     SAVED = auto()  # Read by an operation that may keep it for backward.
     WRITTEN = auto()
@@ -160,6 +161,8 @@ class _Walk:
             self._note(Effect.WRITTEN if in_place else Effect.ALTERED, flow._replace(hidden=True))
         elif name in ("data", "numpy"):
             self._pending.append(flow.to(call or member)._replace(hidden=True))
+        elif name in vocab.EXTRACTING:
+            self._note(Effect.EXTRACTED, flow)
         elif name in vocab.METADATA or name in vocab.NEW_METHODS:
             self._note(Effect.MEASURED, flow)
         elif call is None:
@@ -183,7 +186,9 @@ class _Walk:
         if op.keyword("out") is node or (is_subject and op.writes_subject) or op.is_collective:
             unversioned = op.name in vocab.UNVERSIONED_COLLECTIVES and op.is_torch
             self._note(Effect.WRITTEN, flow._replace(hidden=flow.hidden or unversioned))
-        elif is_subject and (op.tensor_name in vocab.ALIASING or op.name == "asarray"):
+        elif is_subject and (
+            op.tensor_name in vocab.ALIASING or op.name == "asarray" or op.imported == "copy.copy"
+        ):
             self._pending.append(flow.to(call))
         elif op.builtin in vocab.SEQUENCE_BUILTINS:
             wrap = {"next": -1, "zip": 1, "enumerate": 1}.get(op.name, 0)

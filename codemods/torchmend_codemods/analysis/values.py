@@ -9,8 +9,11 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from torchmend_codemods.analysis.scopes import Scope, scope_of
+from torchmend_codemods.analysis.syntax import last_name
 
-_TIED = re.compile(r"\.(?:weight|bias)\s*=\s*[\w.\[\]]+\.(?:weight|bias)\s*$", re.MULTILINE)
+_TIED = re.compile(
+    r"\.(?:weight|bias)\s*=\s*(?:[\w.]*Parameter\()?[\w.\[\]]+\.(?:weight|bias)\b(?![.\w]*clone)"
+)
 
 
 class Kind(Enum):
@@ -171,12 +174,20 @@ def may_alias(tensor: Value, other: Value) -> bool:
     if tensor.origins and other.origins:
         origins = tensor.origins | other.origins
         # A network that is built elsewhere may be what the tensor was built for.
-        return _are_tied(origins) or (holds and len(set(map(scope_of, origins))) > 1)
+        is_part = holds or {tensor.role, other.role} <= {Role.PARAMETER, Role.BUFFER, Role.GRADIENT}
+        is_whole = holds or not (_is_made(tensor) and _is_made(other))
+        return _are_tied(origins) or (is_part and is_whole and len(set(map(scope_of, origins))) > 1)
     if holds:
         return tensor.role is not Role.COMPUTED
     if Role.INPUT in (tensor.role, other.role):
         return {tensor.role, other.role} <= {Role.INPUT, Role.ANY}
     return tensor.role is other.role or Role.ANY in (tensor.role, other.role)
+
+
+def _is_made(tensor: Value) -> bool:
+    """Whether the origins are those of the tensor itself, not of a network around it."""
+    names = (last_name(getattr(origin, "func", origin)) for origin in tensor.origins)
+    return all(name == "Parameter" or not name[:1].isupper() for name in names)
 
 
 def _are_tied(origins: frozenset[ast.expr]) -> bool:

@@ -7,12 +7,12 @@ def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+EXTRACTING = words("item tolist data_ptr storage untyped_storage")
 # The same on a tensor and on its `.data`, and never part of a graph.
-METADATA = words("""
+METADATA = EXTRACTING | words("""
     shape dtype device ndim layout is_cuda is_cpu is_meta is_sparse is_xpu is_mps is_quantized
     nbytes itemsize size dim ndimension numel nelement stride element_size storage_offset
-    is_contiguous is_floating_point is_complex is_pinned is_shared is_signed get_device data_ptr
-    item tolist storage untyped_storage
+    is_contiguous is_floating_point is_complex is_pinned is_shared is_signed get_device
 """)
 NEW_METHODS = words("new new_zeros new_ones new_empty new_full new_tensor new_empty_strided")
 LIKE_FACTORIES = words("zeros_like ones_like empty_like full_like rand_like randn_like")

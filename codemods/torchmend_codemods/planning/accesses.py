@@ -17,6 +17,7 @@ from torchmend_codemods.edits import Change, Edit
 from torchmend_codemods.planning import guards, places
 from torchmend_codemods.planning.observed import weigh
 
+_NEEDS_NO_DETACH = (Effect.MEASURED, Effect.EXTRACTED)
 _COPIES = vocab.CONVERSIONS | {"clone", "contiguous"}
 
 
@@ -75,7 +76,7 @@ def read(facts: Facts, site: Site, guarded: ast.stmt | None = None) -> list[Edit
     uses = facts.uses.of(node)
     if not uses or not all(_sees_no_rebinding(site, use) for use in uses):
         return [detached(node)]
-    if all(use.effect is Effect.MEASURED for use in uses) and _is_unconverted(site, uses):
+    if all(use.effect in _NEEDS_NO_DETACH for use in uses) and _is_unconverted(site, uses):
         return [dropped(node)]
     if all(_is_operand(use, guarded) for use in uses):
         if facts.layouts.of(site.receiver).constant:
@@ -124,7 +125,7 @@ def _is_operand(use: Use, guarded: ast.stmt | None) -> bool:
         # The value of `x.data = y`, about to become the argument of `copy_` or `set_`.
         statement = syntax.statement_of(use.node)
         return statement is guarded
-    return use.effect in (Effect.MEASURED, Effect.READ, Effect.SAVED)
+    return use.effect in (*_NEEDS_NO_DETACH, Effect.READ, Effect.SAVED)
 
 
 def _lacks_grad(facts: Facts, node: ast.expr, guarded: ast.stmt | None) -> bool:

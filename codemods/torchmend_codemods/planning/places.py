@@ -119,7 +119,16 @@ def lines_before(
     start = source.start(statement)
     if line < statement.lineno and not breaks:
         start = source.line_start(line) + len(source.line(line)) - len(source.line(line).lstrip())
-    return [*breaks, Change(start, start, "".join(f"{text}\n{indent}" for text in lines))]
+    return [
+        *breaks,
+        Change(
+            start,
+            start,
+            "".join(f"{text}\n" for text in lines)
+            .replace("\n", "\n" + indent)
+            .replace(f"\n{indent}\n", "\n\n"),
+        ),
+    ]
 
 
 def lines_after(statement: ast.stmt, lines: list[str]) -> list[Change]:

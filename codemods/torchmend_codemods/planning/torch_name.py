@@ -83,4 +83,4 @@ def _import_locally(node: ast.AST, line: str) -> tuple[Change, ...]:
         first = next(
             s for s in sited if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))
         )
-    return tuple(lines_before(first, [line]))
+    return tuple(lines_before(first, [line, ""], above_comments=scope.is_function))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.sites import Form
+from torchmend_codemods.analysis.sites import Form, first_item
 from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding, Safety
@@ -17,15 +16,18 @@ from torchmend_codemods.rules import Rule
 
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.FIRST_ITEM):
-        item, obstacle = syntax.parent(site.node), None
-        assert isinstance(item, ast.Subscript)
+        item, obstacle = first_item(site.node), None
+        assert item
         if not facts.is_scalar(site.node):
             obstacle = Obstacle(Cause.MAYBE_SCALAR, f"{quote(site.receiver)} only looks like one")
         # `loss.data[0].item()` and the like expect a tensor.
         text = "detach()" if syntax.member_of(item) else "item()"
         edit = accesses.detached(site.node)._replace(end=facts.source.end(item), text=text)
-        if ")" in facts.source.text[edit.start : edit.end]:
-            obstacle = Obstacle(Cause.NO_EQUIVALENT, "parentheses are in the way", True)
+        replaced = facts.source.text[edit.start : edit.end]
+        if replaced.count(")") > replaced.count("(") or "#" in replaced:
+            obstacle = Obstacle(
+                Cause.NO_EQUIVALENT, "parentheses or a comment are in the way", True
+            )
         message = f"{quote(item)} raises on a scalar"
         fixes = reports.fix([edit], obstacle, safety=Safety.REPAIR)
         yield from reports.site_findings(facts, site, message, obstacle, fixes)
