@@ -7,7 +7,6 @@ import re
 import select
 import subprocess
 import sys
-import termios
 
 TORCHMEND = [sys.executable, "-m", "torchmend"]
 
@@ -62,7 +61,6 @@ def plain(text):
 def on_terminal(folder, *words, answers=(), columns=100, env=None):
     """Give each answer, or call it, when a prompt waits. Returns the status and the screen."""
     master, slave = pty.openpty()
-    termios.tcsetwinsize(slave, (50, columns)) if hasattr(termios, "tcsetwinsize") else None
     environment = {**os.environ, "TERM": "xterm-256color", "COLUMNS": str(columns)}
     environment.pop("NO_COLOR", None)
     process = subprocess.Popen(
@@ -86,7 +84,9 @@ def on_terminal(folder, *words, answers=(), columns=100, env=None):
         if re.search(rb"(\]\? |\]: )$", screen[answered:]):
             assert pending, f"an unexpected prompt: {screen[-200:]}"
             answer, answered = pending.pop(0), len(screen)
-            os.write(master, (answer(process) if callable(answer) else answer).encode() + b"\n")
+            typed = answer(process) if callable(answer) else answer
+            if process.poll() is None:
+                os.write(master, typed.encode() + b"\n")
     os.close(master)
     assert not pending, screen.decode()
     return process.wait(10), screen.decode()

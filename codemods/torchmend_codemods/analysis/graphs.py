@@ -143,9 +143,21 @@ class Graphs:
                     value.scope, Target(target.value), differentiated
                 ):
                     return source.node
-            elif trains and may_alias(target.value, value):
+            elif (
+                trains and may_alias(target.value, value) and self._may_compute(source.node, target)
+            ):
                 return source.node
         return None
+
+    def _may_compute(self, node: ast.expr, target: Target) -> bool:
+        """False for a network's method whose body is known to leave the tensor alone."""
+        method = self._inference.glance(node)
+        if method.kind is not Kind.FUNCTION or method.scope is None:
+            return True
+        return (
+            self.computes_with(method.scope, Target(target.value._replace(origins=frozenset())))
+            is not None
+        )
 
     def _is_handed_on(self, node: ast.expr) -> bool:
         """Whether `node` is the argument of a function that is judged by its own body."""

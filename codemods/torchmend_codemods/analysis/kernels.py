@@ -311,7 +311,7 @@ class Kernels:
         width = syntax.argument(built, 1, "out_features" if name == "Linear" else "hidden_size")
         if width is None or name not in ("Linear", *vocab.CELLS):
             return None
-        if name in vocab.CELLS and len(op.call.args) > 1:
+        if name in vocab.CELLS and len(op.call.args) > 1 and not shapes.has_rank(given.shape):
             # A cell checks its state against its input and returns one of the same layout.
             state = op.call.args[1]
             state = state.elts[0] if isinstance(state, ast.Tuple) and state.elts else state

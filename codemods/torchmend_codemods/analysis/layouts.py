@@ -140,9 +140,7 @@ class Layouts:
         value = binding.value
         if binding.how is How.AUGMENTED and isinstance(binding.node, ast.expr):
             if self._inference.value(binding.node).kind is Kind.TENSOR:
-                before = [b for b in definitions(binding.node) if b.how is not How.AUGMENTED]
-                if len(before) == 1 and before[0].plain_value and self._is_tensor(before[0]):
-                    return self.of(before[0].plain_value)._replace(constant=False, fresh=False)
+                return self.of(binding.node)._replace(constant=False, fresh=False)
         elif binding.how is How.ASSIGNED and value:
             is_cell = (
                 isinstance(value, ast.Call)
@@ -153,9 +151,6 @@ class Layouts:
         unknown = self._opaque(use)
         name = symbol(binding.node) + self._version(use)
         return opaque(name)._replace(floating=unknown.floating)
-
-    def _is_tensor(self, binding: Binding) -> bool:
-        return self._inference.bound(binding).kind is Kind.TENSOR
 
     def _remains_constant(self, binding: Binding) -> bool:
         if binding not in self._stays_constant:

@@ -11,7 +11,7 @@ from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.backwards import Backward
 from torchmend_codemods.analysis.history import History, Step
 from torchmend_codemods.analysis.operations import operation
-from torchmend_codemods.analysis.scopes import Scope, scope_of
+from torchmend_codemods.analysis.scopes import How, Scope, definitions, scope_of
 from torchmend_codemods.analysis.syntax import begin, contains, finish, loops_around
 from torchmend_codemods.analysis.triage import Triage
 from torchmend_codemods.analysis.vocabulary import TENSOR_METHODS
@@ -128,11 +128,19 @@ def _covers(span: Span, node: ast.AST, loops: list[ast.AST]) -> bool:
             return True  # Carried into the next round.
         if is_foreign:
             continue
-        if used_in_loop and not made_in_loop:
+        if use and used_in_loop and not made_in_loop and not _is_replaced(use, loop):
             return True  # Made outside the loop, and used again in its next round.
         if made_in_loop and step.container and not _is_inside(step.container, loop):
             return True
     return False
+
+
+def _is_replaced(use: ast.expr, loop: ast.AST) -> bool:
+    """Whether every round of the loop gives the variable a new value."""
+    body = getattr(loop, "body", None)
+    return any(
+        b.how is How.ASSIGNED and syntax.straight_block(b.node) is body for b in definitions(use)
+    )
 
 
 def _is_inside(node: ast.AST, loop: ast.AST) -> bool:

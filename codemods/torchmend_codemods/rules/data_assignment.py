@@ -97,9 +97,18 @@ def _judge(facts: Facts, site: Site, is_one_of_several: bool) -> Verdict:
         return Verdict(intent, ("set",), hazard or against_set)
     # A new tensor has no wrapper yet, and only `set_` leaves other holders their values.
     is_copy = against_copy.cause is Cause.LAYOUT and not shares
-    if is_copy and not just_built(tensor, facts.inference) and not facts.holders.holder(tensor):
+    if is_copy and not just_built(tensor, facts.inference) and not _is_held(facts, tensor):
         return Verdict(intent, ("copy", "set"), hazard or against_copy)
     return Verdict(intent, ("set", "copy"), hazard or against_copy)
+
+
+def _is_held(facts: Facts, tensor: ast.expr) -> bool:
+    """Whether the storage has a holder, other than by an update that may become a copy too."""
+    holder = facts.holders.holder(tensor)
+    if isinstance(holder, ast.Attribute) and not syntax.is_load(holder):
+        value = Binding(holder).plain_value
+        return value is None or facts.intents.of(holder.value, value) is not Intent.UPDATE
+    return holder is not None
 
 
 def _rewrite(facts: Facts, head: Site, chosen: list[tuple[Site, Method]]) -> list[Edit]:

@@ -1,0 +1,134 @@
+"""Files as people really save them, and files that cannot be processed."""
+
+import os
+import resource
+import subprocess
+
+import pytest
+
+from commands import LEGACY, MENDED, TORCHMEND, findings, on_terminal, run, write
+from torchmend_codemods import SourceError, migrate
+
+# Long enough for function bodies to be parsed on demand.
+PADDING = "".join(
+    f'def helper_{n}():\n    """\nA doc.\n    """\n    return {n}\n\n\n' for n in range(90)
+)
+SAVED_AS = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "mixed": lambda text: text.replace("torch\n", "torch\r\n").encode(),
+    "mixed at the site": lambda text: text.replace("\n", "\r\n").replace("\r", "", 1).encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "latin-1": lambda text: f"# coding: latin-1\n# é\n{text}".encode("latin-1"),
+    "gbk": lambda text: f"# -*- coding: gbk -*-\n# 权重\n{text}".encode("gbk"),
+    "tabs": lambda text: text.replace("    ", "\t").encode(),
+    "two spaces": lambda text: text.replace("    ", "  ").encode(),
+    "form feed": lambda text: text.replace("\ndef", "\f\n\fdef").encode(),
+    "line separator": lambda text: f"# a\u2028b\x85c\n{text}".encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "non-ASCII name": lambda text: (
+        text.replace("for p in", "for é_param in").replace(" p.", " é_param.").encode()
+    ),
+    "odd spacing": lambda text: f"try : pass\nexcept OSError : pass\n{text}".encode(),
+    "long": lambda text: (PADDING + text + PADDING).encode(),
+}
+
+
+@pytest.mark.parametrize("how", SAVED_AS)
+def test_fix_and_the_patch_change_only_the_statement(tmp_path, how):
+    name, save = "sub folder/é [x].py", SAVED_AS[how]
+    fixed, patched = (write(tmp_path / each, {name: save(LEGACY)}) for each in "ab")
+    assert run(fixed, "fix", "--yes").returncode == 0
+    subprocess.run(["git", "apply"], input=run(patched, "diff").stdout, cwd=patched, check=True)
+    assert (fixed / name).read_bytes() == (patched / name).read_bytes() == save(MENDED)
+
+
+def test_columns_count_characters(tmp_path):
+    write(tmp_path, {"a.py": "import torch\ndef f(m): return 'é权', m.weight.data\n"})
+    assert [(f["path"], f["line"], f["column"]) for f in findings(tmp_path, "./a.py")] == [
+        ("a.py", 2, 24)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("bad.py", LEGACY + "print 'x'\n", "Python 2"),
+        ("bad.py", PADDING + "def f():\n    print 'x'\n" + LEGACY, "Python 2"),
+        ("bad.py", LEGACY + "def f(x) => x\n", "newer Python"),
+        ("bad.py", b"# \xe9\n\n\n" + LEGACY.encode(), "wrong encoding"),
+        ("bad.py", b"# coding: nonsense\n", "wrong encoding"),
+        ("bad.py", b"\x7fELF\0\0", "binary"),
+        ("bad.py", LEGACY + "x = " + "1 + " * 20_000 + "1\n", "limit"),
+        ("bad.py", LEGACY + "x = " + "(" * 500 + ")" * 500, "limit"),
+        ("bad.py", b"#" * 10_000_001, "limit of 10 MB"),
+        ("bad.ipynb", '{"cells": [', "broken notebook"),
+        ("bad.ipynb", '{"worksheets": []}', "broken notebook"),
+    ],
+    ids=lambda value: str(value)[-14:],
+)
+def test_a_bad_file_is_named_and_the_rest_is_done(tmp_path, name, content, cause):
+    write(tmp_path, {name: content, "good.py": LEGACY})
+    before = (tmp_path / name).read_bytes()
+    assert run(tmp_path, "check").returncode == 2
+    done = run(tmp_path, "fix", "--yes")
+    (line,) = (line for line in done.err.splitlines() if name in line)
+    assert done.returncode == 2 and cause in line
+    assert ((tmp_path / name).read_bytes(), (tmp_path / "good.py").read_text()) == (before, MENDED)
+
+
+def test_a_named_file_is_parsed_even_without_a_site(tmp_path):
+    assert run(write(tmp_path, {"a.py": "def f(:\n"}), "check", "a.py").returncode == 2
+
+
+def test_a_sum_of_600_terms_is_ordinary():
+    terms = " + ".join(["p.data"] * 600)
+    source = LEGACY.replace(".clamp_(-1, 1)", f" = {terms}")
+    assert migrate(source, unsafe=True).source.count(".data") == 0
+    with pytest.raises(SourceError, match="limit of 1000"):
+        migrate(source.replace("= p.data", "= " + "1 + " * 500 + "p.data"))
+
+
+def test_modes_and_links_are_kept(tmp_path):
+    write(tmp_path, {"real/a.py": LEGACY})
+    (tmp_path / "real/a.py").chmod(0o750)
+    (tmp_path / "link.py").symlink_to("real/a.py")
+    assert "1 site fixed" in run(tmp_path, "fix", "--yes", "link.py", "real").err
+    assert (tmp_path / "link.py").is_symlink() and (tmp_path / "link.py").read_text() == MENDED
+    assert (tmp_path / "real/a.py").stat().st_mode & 0o777 == 0o750
+    assert os.listdir(tmp_path / "real") == ["a.py"]
+
+
+def test_a_read_only_file_stays(tmp_path):
+    (write(tmp_path, {"a.py": LEGACY}) / "a.py").chmod(0o444)
+    done = run(tmp_path, "fix", "--yes")
+    assert done.returncode == 2 and "a.py: not written: it is read-only" in done.err
+    assert (tmp_path / "a.py").read_text() == LEGACY
+
+
+def test_a_write_that_runs_out_of_room_leaves_the_file_whole(tmp_path):
+    write(tmp_path, {"a.py": LEGACY})
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50, 50))  # noqa: E731
+    done = run(tmp_path, "fix", "--yes", preexec_fn=limit, env={"PYTHONDONTWRITEBYTECODE": "1"})
+    assert done.returncode == 2 and "a.py: not written" in done.err
+    assert os.listdir(tmp_path) == ["a.py"] and (tmp_path / "a.py").read_text() == LEGACY
+
+
+def test_a_file_that_changed_after_the_preview_is_not_overwritten(tmp_path):
+    def edit_and_agree(_):
+        (tmp_path / "a.py").write_text("edited = True\n")
+        return "y"
+
+    status, screen = on_terminal(write(tmp_path, {"a.py": LEGACY}), "fix", answers=[edit_and_agree])
+    assert status == 2 and "changed after it was read" in screen
+    assert (tmp_path / "a.py").read_text() == "edited = True\n"
+
+
+@pytest.mark.parametrize("words", [["check"], ["diff"], ["diff", "--color", "always"], ["explain"]])
+def test_a_closed_pipe_is_quiet(tmp_path, words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    write(tmp_path, {"a.py": LEGACY})
+    done = subprocess.run([*TORCHMEND, *words], cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b""
