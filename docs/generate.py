@@ -1,6 +1,7 @@
 """Write the rule reference and the README's picture from the product itself."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +42,10 @@ def picture():
     with open(os.devnull, "w") as nowhere:
         console = Console(record=True, width=COLUMNS, file=nowhere)
         console.print(Text.from_ansi(output.rstrip()))
-    return console.export_svg(title="torchmend diff main.py", theme=MONOKAI, unique_id="preview")
+    svg = console.export_svg(title="torchmend diff main.py", theme=MONOKAI, unique_id="preview")
+    # The picture loads no font from elsewhere, and keeps its spaces in every viewer.
+    svg = re.sub(r"@font-face \{.*?\}\s*", "", svg, flags=re.DOTALL)
+    return svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
 
 
 if __name__ == "__main__":

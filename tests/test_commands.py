@@ -85,7 +85,7 @@ def test_discovery(tmp_path):
 
 
 def test_evidence_comes_from_files_that_were_not_named(tmp_path):
-    caller = "from pkg import clip as c\ndef train(m, x):\n    y = m(x).sum()\n    c(m)\n    y.backward()\n"
+    caller = "from pkg import clip as c\ndef f(m, x):\n    y = m(x)\n    c(m)\n    y.backward()\n"
     files = {"src/pkg/ops.py": LEGACY, "src/pkg/__init__.py": "from .ops import *\n"}
     write(tmp_path, {**files, "scripts/train.py": caller, "pyproject.toml": ""})
     (finding,) = findings(tmp_path / "src", "pkg/ops.py")
@@ -99,7 +99,8 @@ def test_findings_do_not_depend_on_jobs():
 
 def test_configuration(tmp_path):
     source = "import torch\ndef f(thing, weight):\n    thing.data.zero_()\n    return weight.data\n"
-    table = '\ufeff[tool.torchmend]\r\ntensors = ["thing"]\r\nnot-tensors = ["weight"]\r\nexclude = ["old/"]\r\n'
+    table = '\ufeff[tool.torchmend]\r\ntensors = ["thing"]\r\nnot-tensors = ["weight"]\r\n'
+    table += 'exclude = ["old/"]\r\n'
     write(tmp_path, {"a.py": source, "old/a.py": LEGACY, "b.py": LOADING, "pyproject.toml": table})
     assert [(f["path"], f["rule"]) for f in findings(tmp_path)] == [
         ("a.py", "data-write"),

@@ -7,7 +7,12 @@ import pytest
 
 from commands import findings, on_terminal, plain, run, write
 
-SETUP = "%matplotlib inline\n!pip install \\\n  torch\nimport torch as th\nfiles = !ls\nw = th.ones(2, requires_grad=True)"
+SETUP = """%matplotlib inline
+!pip install \\
+  torch
+import torch as th
+files = !ls
+w = th.ones(2, requires_grad=True)"""
 SHELL = "%%bash\necho w.data.zero_()"
 BEFORE = "w?\nw.data.zero_()  # é\n%time w.data.add_(1)\nw.data.add_(5\n    % 3)"
 AFTER = (

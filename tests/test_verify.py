@@ -13,8 +13,9 @@ MANY = "import torch\n" + "".join(
     f"def load_{n}(m, weights):\n    m.weight.data = weights['{n}']\n" for n in range(100)
 )
 # Fails while either of two planted sites is rewritten.
-CHECK = """echo run >> runs; grep -qF "data = weights['17']" a.py && grep -qF "data = weights['62']" b.py \
-|| { echo planted; exit 3; }"""
+CHECK = """echo run >> runs
+grep -qF "data = weights['17']" a.py && grep -qF "data = weights['62']" b.py && exit 0
+echo planted; exit 3"""
 
 
 def test_two_bad_fixes_among_200_are_isolated(tmp_path):

@@ -7,9 +7,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import accumulate
 
-from rich.cells import chop_cells
 from rich.console import Console
 from rich.syntax import Syntax
 from rich.text import Text
@@ -22,7 +20,7 @@ from torchmend_codemods.edits import Change, splice
 from torchmend_codemods.findings import Fix
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_WORD = re.compile(r"\w+|[^\w\s]")
+_WORD = re.compile(r"\.?\w+|[^\w\s]")
 _MAX_WORDS = 600
 _COLORS = {"-": "red", "+": "green", " ": "dim"}
 _CHANGED_WORDS = {"-": "bold bright_white on dark_red", "+": "bold bright_white on dark_green"}
@@ -96,37 +94,48 @@ class Preview:
         self, document: Document, hunk: Hunk, old: list[str], new: list[str], digits: int
     ) -> Iterator[Text]:
         cells = {document.locate(run.old.start + 1)[0] for run in hunk.runs}
+        room = self._width - 2 * digits - 5
+        lines = [old[at] for at in hunk.old] + [new[at] for at in hunk.new]
+        margin = _spare_indent([_plain(line) for line in lines], room)
         for changed, run in hunk.rows():
-            before, after = (
-                self._colored(old, run.old),
-                self._colored(new, run.new if changed else ()),
-            )
+            before = [self._colored(old[at], margin) for at in run.old]
+            after = [self._colored(new[at], margin) for at in run.new if changed]
             _mark_words(before, after)
             numbers = _Numbers(document, run, digits)
             for at, text in enumerate(before):
                 if changed:
-                    yield from self._fold(numbers.gutter(at, None), "-", text)
+                    yield from self._fold(numbers.gutter(at, None), "-", text, room)
                 elif document.locate(run.old[at] + 1)[0] in cells:
-                    yield from self._fold(numbers.gutter(at, at), " ", text)
+                    yield from self._fold(numbers.gutter(at, at), " ", text, room)
             for at, text in enumerate(after):
-                yield from self._fold(numbers.gutter(None, at), "+", text)
+                yield from self._fold(numbers.gutter(None, at), "+", text, room)
 
-    def _colored(self, lines: list[str], wanted: Sequence[int]) -> list[Text]:
+    def _colored(self, line: str, margin: int) -> Text:
         # One line at a time, since a hunk may begin inside a string.
-        texts = [
-            self._syntax.highlight(printable(lines[at].rstrip()).expandtabs(4)) for at in wanted
-        ]
-        for text in texts:
-            text.rstrip()
-        return texts
+        text = self._syntax.highlight(_plain(line)[margin:])
+        text.rstrip()
+        return text
 
-    def _fold(self, gutter: str, sign: str, text: Text) -> Iterator[Text]:
-        room = self._width - len(gutter) - 4
-        cuts = list(accumulate(map(len, chop_cells(text.plain, room))))[:-1]
-        for at, part in enumerate(text.divide(cuts) if cuts else [text]):
+    def _fold(self, gutter: str, sign: str, text: Text, room: int) -> Iterator[Text]:
+        parts = [text]
+        if text.cell_len > room:
+            start = len(text.plain) - len(text.plain.lstrip())
+            code, indent = text[start:], min(start, room // 3)
+            folded = code.wrap(self._console, room - indent - 2, overflow="fold", no_wrap=False)
+            parts = [Text(" " * (indent + 2 * bool(at))) + part for at, part in enumerate(folded)]
+        for at, part in enumerate(parts):
             numbers = " " * len(gutter) if at else gutter
-            mark = f" {self._bar}{sign} " if not at or sign == " " else f" {self._bar}  "
-            yield Text.assemble((numbers + mark, _COLORS[sign]), part)
+            yield Text.assemble((f"{numbers} {self._bar}{sign} ", _COLORS[sign]), part)
+
+
+def _plain(line: str) -> str:
+    return printable(line.rstrip()).expandtabs(4)
+
+
+def _spare_indent(lines: list[str], room: int) -> int:
+    """The indentation that all lines share, where dropping it saves folding some."""
+    shared = min((len(line) - len(line.lstrip()) for line in lines if line), default=0)
+    return shared if max(map(len, lines)) > room else 0
 
 
 class _Numbers:

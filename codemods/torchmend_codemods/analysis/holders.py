@@ -217,7 +217,7 @@ class Holders:
 
 
 def _parts(scope: Scope) -> Iterator[tuple[ast.expr, ast.expr, int]]:
-    """What takes a tensor's rows, or its storage, other than by a method: alias, tensor, nesting."""
+    """What takes a tensor's rows or storage without a method: alias, tensor and nesting."""
     for item in scope.index.item_loads:
         yield item, item.value, 0
     for op in map(operation, scope.index.calls):
