@@ -38,7 +38,7 @@ def source_files(
         prefix = os.path.join(current, "")
         folders[:] = sorted(f for f in folders if f not in _NOT_SOURCE and wanted(prefix + f, True))
         for name in sorted(files):
-            if name.endswith((".py", ".ipynb")) and wanted(prefix + name, False):
+            if name.lower().endswith((".py", ".ipynb")) and wanted(prefix + name, False):
                 yield prefix + name
 
 
@@ -58,7 +58,7 @@ def decode_document(path: str, content: bytes) -> Document:
     _check_size(path, len(content))
     if b"\0" in content:
         raise SourceError("a binary or UTF-16 file, not Python source: it holds null bytes")
-    if not path.endswith(".ipynb"):
+    if not path.lower().endswith(".ipynb"):
         return Document(content)
     from torchmend_codemods.documents.notebook import Notebook
 
@@ -66,6 +66,6 @@ def decode_document(path: str, content: bytes) -> Document:
 
 
 def _check_size(path: str, size: int) -> None:
-    limit = MAX_BYTES[".ipynb" if path.endswith(".ipynb") else ".py"]
+    limit = MAX_BYTES[".ipynb" if path.lower().endswith(".ipynb") else ".py"]
     if size > limit:
         raise SourceError(f"larger than the limit of {limit // 1_000_000} MB")

@@ -1,6 +1,6 @@
 """Rewrite copies of real packages and check what must hold for any of them.
 
-    python benchmarks/corpus_check.py FOLDER...
+    python benchmarks/check_corpus.py FOLDER...
 
 With and without --unsafe: no file fails, every result compiles, ruff finds no new undefined name,
 no comment is lost, and a second run changes nothing. Also prints each package's counts.
