@@ -1,10 +1,12 @@
 """Times commands in turn, so that a change in the machine's load hits all of them alike."""
 
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +35,9 @@ def run_once(command, folder, stdin=os.devnull, env=None):
 
 def in_turn(jobs, runs):
     """`jobs` maps a name to a function that runs one command and returns its timing."""
+    # An editable install has no bytecode yet, and the environment may forbid writing it on import.
+    for package in ("torchmend", "torchmend_codemods"):
+        compileall.compile_dir(Path(find_spec(package).origin).parent, quiet=1)
     rounds = [{name: job() for name, job in jobs.items()} for _ in range(runs + 1)][1:]
     return {
         name: Timing(

@@ -8,6 +8,8 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from torchmend import journal
@@ -25,8 +27,8 @@ if TYPE_CHECKING:
     from torchmend_codemods.trace.evidence import Evidence
 
 _POOL_FROM = 40  # Files; below it, starting processes costs more than they save.
-_CHUNK = 8
-_TREE_BUDGET = 3_000_000  # Characters of source whose syntax trees a process keeps.
+_CHUNK = 16
+_TREE_BUDGET = 2_000_000  # Characters of source whose syntax trees a process keeps.
 _PROGRESS_AFTER = 0.5  # Seconds.
 
 
@@ -112,7 +114,9 @@ def process(options: Options, rewrites: bool) -> Outcome:
         evidence = load(options.traces)
     tasks = discover(options)
     running = _run(_Processor(options, evidence, rewrites), tasks, options.jobs)
-    results = list(filter(None, _with_progress(running, len(tasks))))
+    results = sorted(
+        filter(None, _with_progress(running, len(tasks))), key=attrgetter("task.shown")
+    )
     for result in results:
         if result.error:
             complain(f"{result.task.shown}: {result.error}")
@@ -149,9 +153,16 @@ def _run(processor: _Processor, tasks: list[Task], jobs: int | None) -> Iterator
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _start_worker, (processor,))
     try:
-        yield from pool.map(_work, tasks, chunksize=_CHUNK)
+        # The largest files go first and alone, so that none of them is left for the end.
+        by_size = sorted(tasks, key=_size, reverse=True)
+        large, rest = by_size[: 4 * jobs], sorted(by_size[4 * jobs :], key=attrgetter("shown"))
+        yield from chain(pool.map(_work, large), pool.map(_work, rest, chunksize=_CHUNK))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _size(task: Task) -> int:
+    return os.path.getsize(task.path) if os.path.isfile(task.path) else 0
 
 
 def _with_progress(results: Iterator[Result | None], total: int) -> Iterator[Result | None]:

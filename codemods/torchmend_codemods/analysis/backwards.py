@@ -64,7 +64,7 @@ class Backwards:
         self, roots: list[ast.expr], call: ast.Call, is_whole: bool = True
     ) -> Iterator[Step]:
         scope = scope_of(call)
-        steps = dict.fromkeys(step for step, _ in self._history.unfold(roots, scope))
+        steps = dict.fromkeys(step for step, _ in self._history.unfold(roots, scope, afar=True))
         results = [s for s in steps if scope_of(s.node) is not scope and self._history.is_result(s)]
         yield from results
         if not is_whole or results:

@@ -18,6 +18,7 @@ from torchmend_codemods.analysis.values import Kind, Value
 # Of the users of a very common class, only so many are searched for its inner workings.
 _MAX_SEARCHED = 60
 _MAX_DISPATCHERS = 6
+_DISPATCH = (r"getattr\([\w.]+, *(?:\w+[,)]|[^()\n]*\)\()",)
 _RENAMED = re.compile(r"\s+as\s+(\w+)")
 
 
@@ -35,6 +36,7 @@ class Callers:
         self, project: Project, classes: Classes, evaluate: Callable[[ast.expr], Value]
     ) -> None:
         self._project, self._classes, self._evaluate = project, classes, evaluate
+        self._dispatching: dict[Scope, list[str]] = {}
         self._files: dict[Scope, list[str]] = {}
         self._references: dict[tuple[Scope, str], list[Reference]] = {}
 
@@ -46,25 +48,26 @@ class Callers:
             if module := self._project.module(path):
                 yield from self._in_module(target, module)
 
-    def by_string(self, method: Scope, max_files: int) -> Iterator[ast.Call]:
+    def by_string(self, method: Scope) -> Iterator[ast.Call]:
         """The calls that are given a method's name, near code that calls `getattr`."""
         if method.owner is None or "_" not in method.name.strip("_"):
             return
-        project, own = self._project, method.module.path
-        users = project.users(own, method.owner.name)[: min(max_files, _MAX_DISPATCHERS)]
-        nearby = (path for user in users for path in project.imports(user)[:_MAX_DISPATCHERS])
         quoted = (f'"{method.name}"', f"'{method.name}'")
-        for path in dict.fromkeys([own, *users, *nearby]):
-            text = project.text(path)
-            if any(each in text for each in quoted) and "getattr(" in text:
-                for module in filter(None, [project.module(path)]):
-                    calls = (c for s in module.scopes_with(method.name) for c in s.index.calls)
-                    yield from (
-                        c
-                        for c in calls
-                        if method.name in map(syntax.literal, c.args)
-                        and syntax.last_name(c.func) != "hasattr"
-                    )
+        for path in self._dispatchers(method.owner):
+            is_named = any(each in self._project.text(path) for each in quoted)
+            if is_named and (module := self._project.module(path)):
+                calls = (c for scope in module.scopes_with(method.name) for c in scope.index.calls)
+                named = (call for call in calls if method.name in map(syntax.literal, call.args))
+                yield from (call for call in named if syntax.last_name(call.func) != "hasattr")
+
+    def _dispatchers(self, cls: Scope) -> list[str]:
+        if cls not in self._dispatching:
+            project, own = self._project, cls.module.path
+            users = project.users(own, cls.name)[:_MAX_DISPATCHERS]
+            nearby = (path for user in users for path in project.imports(user)[:_MAX_DISPATCHERS])
+            paths = dict.fromkeys([own, *users, *nearby])
+            self._dispatching[cls] = [path for path in paths if project.matches(path, _DISPATCH)]
+        return self._dispatching[cls]
 
     def subclasses(self, cls: Scope, mentioning: str) -> Iterator[Scope]:
         """The classes that derive from `cls` directly, in the files that have a word."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -56,8 +56,9 @@ class Graphs:
             )
         return self._timelines[scope]
 
-    def target(self, node: ast.expr) -> Target:
-        return Target(self._inference.value(node).innermost(), dotted(alias_chain(node)[-1]))
+    def target(self, node: ast.expr, infer: Callable[[ast.expr], Value] | None = None) -> Target:
+        value = (infer or self._inference.value)(node)
+        return Target(value.innermost(), dotted(alias_chain(node)[-1]))
 
     def holding(self, target: Target, node: ast.AST) -> Iterator[Saved]:
         """The graphs of `node`'s own function that are alive at it and may have saved `target`."""
@@ -106,7 +107,12 @@ class Graphs:
             sources = self._history.sources(step)
             if by := self._saved_by(step, sources, target, differentiated):
                 return by
-            earlier = (s for n, cut, _ in sources if not cut for s in self._history.steps(n))
+            earlier = (
+                s
+                for n, cut, _ in sources
+                if not cut
+                for s in self._history.steps(n, differentiated)
+            )
             for step in earlier:
                 if step not in seen:
                     seen.add(step)

@@ -122,16 +122,18 @@ class History:
         self._steps: dict[Binding, list[Step]] = {}
         self._sources: dict[Step, list[Input]] = {}
 
-    def steps(self, use: ast.expr) -> list[Step]:
+    def steps(self, use: ast.expr, afar: bool = True) -> list[Step]:
+        """With `afar`, also the steps in other functions."""
         found = definitions(use)
         if isinstance(use, ast.Attribute):
             if cls := class_of_self(use.value):
-                found = found or self._inference.classes.fields(cls, use.attr)
+                found = found or (self._inference.classes.fields(cls, use.attr) if afar else [])
             elif isinstance(base := syntax.root(use), ast.Name):
                 found = found + [b for b in definitions(base) if b.how is not How.PARAMETER]
-                owner = self._inference.local(use.value).scope
+                owner = self._inference.local(use.value).scope if afar else None
                 if owner and owner.is_class and not syntax.call_of(use):
                     found = found + self._inference.classes.fields(owner, use.attr)
+        found = found if afar else [b for b in found if scope_of(b.node) is scope_of(use)]
         return [step for binding in found for step in self._steps_of(binding)]
 
     def sources(self, step: Step) -> list[Input]:
@@ -210,12 +212,14 @@ class History:
         is_criterion = "criterion" in syntax.last_name(node) or "loss" in syntax.last_name(node)
         return values.NETWORK if value.may_be_tensor and not is_criterion else values.OTHER
 
-    def unfold(self, roots: list[ast.expr], scope: Scope) -> Iterator[tuple[Step, ast.expr]]:
+    def unfold(
+        self, roots: list[ast.expr], scope: Scope, afar: bool = False
+    ) -> Iterator[tuple[Step, ast.expr]]:
         """Each step that `roots` depend on, with its use, as far back as `scope` reaches."""
         seen: set[Step] = set()
         pending = [source for root in roots for source in graph_inputs(root)]
         for source in pending:  # Grows as the history unfolds.
-            for step in () if source.is_cut else self.steps(source.node):
+            for step in () if source.is_cut else self.steps(source.node, afar):
                 yield step, source.node
                 if step not in seen and scope_of(step.node) is scope:
                     seen.add(step)

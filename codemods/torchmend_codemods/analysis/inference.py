@@ -448,7 +448,7 @@ class Inference:
 
     def _construct(self, cls: Scope, call: ast.Call) -> Value:
         instance = self._instance(cls)
-        parts = [self.glance(given) for given in syntax.arguments(call) if dotted(given)]
+        parts = [self.local(given) for given in syntax.arguments(call) if dotted(given)]
         wrapped = [p.origins for p in parts if p.kind in (Kind.NETWORK, Kind.TENSOR, Kind.OBJECT)]
         origins = frozenset([call]).union(*wrapped) if all(wrapped) else frozenset()
         return instance._replace(origins=origins)

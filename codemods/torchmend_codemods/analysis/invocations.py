@@ -41,8 +41,14 @@ class Invocation(NamedTuple):
 class Invocations:
     def __init__(self, inference: Inference, uses: Uses) -> None:
         self._callers, self._uses = inference.callers, uses
+        self._known: dict[tuple[Scope, int], list[Invocation]] = {}
 
-    def of(self, function: Scope, max_files: int) -> Iterator[Invocation]:
+    def of(self, function: Scope, max_files: int) -> list[Invocation]:
+        if (function, max_files) not in self._known:
+            self._known[function, max_files] = list(self._find(function, max_files))
+        return self._known[function, max_files]
+
+    def _find(self, function: Scope, max_files: int) -> Iterator[Invocation]:
         if function.name in _PROTOCOLS and function.owner:
             for built in self._callers.references(function.owner, max_files):
                 yield from self._of_instance(built.call, function.name) if built.call else ()
@@ -56,7 +62,7 @@ class Invocations:
                 # The rest of a generator runs while its caller goes on.
                 for moment in _resumptions(reference.call) if is_generator else ():
                     yield Invocation(moment, reference.node, reference.call, reference.certain)
-        for call in self._callers.by_string(function, max_files):
+        for call in self._callers.by_string(function):
             yield Invocation(call, call.func, None, certain=False)
 
     def _of_value(self, reference: Reference) -> Iterator[Invocation]:

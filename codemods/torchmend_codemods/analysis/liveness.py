@@ -66,7 +66,8 @@ class Liveness:
         scope = scope_of(node)
         in_forward = self._passes.is_forward(scope)
         spelling = target.key or getattr(anchor, "arg", "")
-        if not depth or self._graphs.triage.may_hold_graph(scope, spelling):
+        is_plain = depth or (target.key and target.value.role is not Role.COMPUTED)
+        if not is_plain or self._graphs.triage.may_hold_graph(scope, spelling):
             if saved := next(self._graphs.holding(target, node), None):
                 return Verdict(_pending(saved), in_forward)
         is_self = isinstance(anchor, ast.arg) and anchor.arg == scope.self_name
@@ -124,7 +125,7 @@ class Liveness:
         """The target as the caller knows it."""
         if given is None or not isinstance(anchor, ast.arg):
             return Target(target.value)
-        passed = self._graphs.target(given)
+        passed = self._graphs.target(given, self._inference.local)
         if target.key == anchor.arg and passed.value.kind is Kind.TENSOR:
             return passed
         if passed.value.kind is Kind.NETWORK and passed.value.origins and not passed.value.scope:

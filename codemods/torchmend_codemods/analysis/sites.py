@@ -130,6 +130,11 @@ def _leaves_torch(step: ast.expr) -> bool:
     return step_name(step) in ("numpy", "data")
 
 
+def _is_unknown_write(site: Site) -> bool:
+    is_unknown = site.form is Form.UNKNOWN_RECEIVER
+    return is_unknown and classify(site.node, lambda _: False).is_point_of_statement
+
+
 def group_by_statement(sites: list[Site]) -> list[Site]:
     """Hand the reads and writes of a statement to the site that is its point."""
     by_statement = defaultdict(list)
@@ -138,6 +143,12 @@ def group_by_statement(sites: list[Site]) -> list[Site]:
     grouped = []
     for own in by_statement.values():
         heads = [site for site in own if site.is_point_of_statement]
+        if not heads and (unknown := next(filter(_is_unknown_write, own), None)):
+            # Rewriting only the other side of a write that stays would be noise.
+            reads = tuple(site for site in own if site.form is Form.READ)
+            others = (site for site in own if site is not unknown and site.form is not Form.READ)
+            grouped += [unknown._replace(operands=reads), *others]
+            continue
         if not heads:
             grouped += own
             continue

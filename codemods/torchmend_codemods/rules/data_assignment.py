@@ -25,7 +25,7 @@ Method = Literal["copy", "set"]
 class Verdict(NamedTuple):
     intent: Intent
     methods: tuple[Method, ...]  # The best first; a safe one stands alone.
-    obstacle: Obstacle | None
+    doubt: Obstacle | None  # Why neither method is proved to do what the assignment does.
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -36,22 +36,33 @@ def find(facts: Facts) -> Iterator[Finding]:
             yield from reports.site_findings(facts, head, message, impossible)
             continue
         verdicts = [_judge(facts, site, len(targets) > 1) for site in targets]
-        worst = min(verdicts, key=lambda verdict: (bool(verdict.methods), not verdict.obstacle))
-        obstacle = worst.obstacle or accesses.operands(facts, head, False).obstacle
+        worst = min(verdicts, key=lambda verdict: (bool(verdict.methods), not verdict.doubt))
+        hazard = _hazard(facts, head, targets) if worst.methods else None
+        obstacle = hazard or worst.doubt
         fixes: list[Fix] = []
         for method in worst.methods:
-            chosen = [method if verdict.obstacle else verdict.methods[0] for verdict in verdicts]
+            chosen = [method if verdict.doubt else verdict.methods[0] for verdict in verdicts]
             edits = _rewrite(facts, head, list(zip(targets, chosen, strict=True)))
-            fixes += _assuming(reports.fix(edits, obstacle, method), worst)
+            assumed = [
+                hazard and hazard.cause.assumption,
+                worst.doubt and _assumption(worst.doubt, method),
+            ]
+            for fix in reports.fix(edits, obstacle, method):
+                fixes.append(fix._replace(assumption="; and that ".join(filter(None, assumed))))
         message = f"{quote(head.node)} is rebound ({worst.intent.value})"
         yield from reports.site_findings(facts, head, message, obstacle, fixes)
 
 
-def _assuming(fixes: list[Fix], verdict: Verdict) -> list[Fix]:
-    """Give the second choice its own assumption."""
-    own = {"copy": Cause.LAYOUT.assumption, "set": Cause.SHARING.assumption}
-    is_about_layout = verdict.obstacle and verdict.obstacle.cause.assumption in own.values()
-    return [fix._replace(assumption=own[fix.form]) if is_about_layout else fix for fix in fixes]
+def _assumption(doubt: Obstacle, method: Method) -> str:
+    if doubt.cause in (Cause.SPECIAL_TENSOR, Cause.TRANSFORMED):
+        return doubt.cause.assumption
+    return (Cause.LAYOUT if method == "copy" else Cause.SHARING).assumption
+
+
+def _hazard(facts: Facts, head: Site, targets: list[Site]) -> Obstacle | None:
+    """What speaks against any write that autograd sees."""
+    own = (accesses.obstacle(facts, site) for site in targets)
+    return next(filter(None, own), None) or accesses.operands(facts, head, False).obstacle
 
 
 def _impossible(facts: Facts, head: Site, targets: list[Site]) -> Obstacle | None:
@@ -75,31 +86,30 @@ def _judge(facts: Facts, site: Site, is_one_of_several: bool) -> Verdict:
     shares = len(getattr(site.statement, "targets", ())) > 1
     if binding.path:
         unpacked = Obstacle(Cause.SHARING, f"the items of {quote(value)} are unknown")
-        return Verdict(Intent.SHARE, ("set", "copy"), accesses.obstacle(facts, site) or unpacked)
+        return Verdict(Intent.SHARE, ("set", "copy"), unpacked)
     intent = facts.intents.of(tensor, value)
     if intent is Intent.CAST:
-        detail = f"{quote(value)} has another dtype or device"
+        detail = f"{quote(value)} can change the dtype or the device"
         return Verdict(intent, (), Obstacle(Cause.CAST, detail))
     if is_one_of_several and intent is Intent.SHARE and not shares:
         intent = Intent.RESTORE
-    hazard = accesses.obstacle(facts, site)
     against_copy = transfers.against_copy(facts, site, value)
     if shares and not against_copy:
         against_copy = Obstacle(Cause.SHARING, "the other targets share the value")
     if against_copy is None:
-        return Verdict(Intent.UPDATE, ("copy", "set") if hazard else ("copy",), hazard)
+        return Verdict(Intent.UPDATE, ("copy",), None)
     against_set = transfers.against_set(facts, site, value, intent)
     if against_set is None:
-        return Verdict(intent, ("set",), hazard)
+        return Verdict(intent, ("set",), None)
     if against_set.cause is Cause.CAST:
         return Verdict(Intent.CAST, (), against_set)
     if intent is not Intent.UPDATE:
-        return Verdict(intent, ("set",), hazard or against_set)
+        return Verdict(intent, ("set",), against_set)
     # A new tensor has no wrapper yet, and only `set_` leaves other holders their values.
     is_copy = against_copy.cause is Cause.LAYOUT and not shares
     if is_copy and not just_built(tensor, facts.inference) and not _is_held(facts, tensor):
-        return Verdict(intent, ("copy", "set"), hazard or against_copy)
-    return Verdict(intent, ("set", "copy"), hazard or against_copy)
+        return Verdict(intent, ("copy", "set"), against_copy)
+    return Verdict(intent, ("set", "copy"), against_copy)
 
 
 def _is_held(facts: Facts, tensor: ast.expr) -> bool:
