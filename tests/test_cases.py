@@ -1,9 +1,11 @@
 """Every case is rewritten, compared with its expected text, and run before and after."""
 
 import ast
+import contextlib
 import difflib
 import io
 import os
+import sys
 import tokenize
 
 import pytest
@@ -25,6 +27,14 @@ def comments(texts):
         t for text in texts.values() for t in tokenize.generate_tokens(io.StringIO(text).readline)
     )
     return sorted(token.string for token in tokens if token.type == tokenize.COMMENT)
+
+
+def oldest_python(text):
+    for minor in range(7, sys.version_info.minor):
+        with contextlib.suppress(SyntaxError):
+            ast.parse(text, feature_version=(3, minor))
+            return minor
+    return sys.version_info.minor
 
 
 def as_diff(title, before, after):
@@ -66,8 +76,7 @@ def test_case(case, tmp_path):
     assert rewrite(default) == after, "a second run changes it again"
     assert rewrite(unsafe, unsafe=True) == opted, "a second unsafe run changes it again"
     assert comments(before) == comments(after) == comments(opted)
-    for text in opted.values():
-        ast.parse(text, feature_version=(3, 8) if ":=" in text else (3, 7))
+    assert all(oldest_python(opted[path]) <= oldest_python(text) for path, text in before.items())
     if kind == "other":
         assert opted == before
     elif kind != "keep":

@@ -83,7 +83,7 @@ class Cause(Enum):
         "Use .item() on a scalar, and .detach()[0] otherwise.",
     )
     NO_EQUIVALENT = (
-        "no equivalent statement",
+        "no sure equivalent",
         "the operand is a tensor or a number",
         "Rewrite the statement by hand.",
     )

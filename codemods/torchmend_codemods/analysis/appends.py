@@ -15,6 +15,7 @@ from torchmend_codemods.analysis.syntax import begin, parent
 from torchmend_codemods.analysis.uses import Effect, Uses
 from torchmend_codemods.analysis.values import Kind
 
+_CHANGES = {Effect.WRITTEN, Effect.ALTERED}
 _LEAVES_EARLY = (ast.Break, ast.Continue)
 _RESIZES_LIST = ("append", "extend", "insert", "pop", "remove", "clear")
 
@@ -52,7 +53,7 @@ class Appends:
         whole, write = self.layout(placeholder), placeholder.writes[0]
         slot = whole._replace(shape=shapes.without(whole.shape, placeholder.accesses[0].dim))
         value, effects = self._layouts.of(write.value), self._later_effects(write.value)
-        if slot.has_other_dtype(value) or slot.has_other_shape(value) or Effect.WRITTEN in effects:
+        if slot.has_other_dtype(value) or slot.has_other_shape(value) or effects & _CHANGES:
             return Append.WRONG
         # Stacking channels-last values gives a channels-last result.
         is_flat = shapes.has_rank(slot.shape) and len(slot.shape) < 3
@@ -62,7 +63,7 @@ class Appends:
             and whole.strides == shapes.CONTIGUOUS
             and value.fresh
             and self._inference.value(write.value).kind is Kind.TENSOR
-            and not effects & {Effect.PASSED, Effect.ALTERED, Effect.KEPT}
+            and not effects & {Effect.PASSED, Effect.KEPT}
         )
         return Append.EXACT if exact else Append.PLAUSIBLE
 
@@ -76,7 +77,7 @@ class Appends:
         )
         return (
             is_plain
-            and syntax.straight_block(statement) is loop.body
+            and syntax.block_of(statement) is loop.body
             and isinstance(placeholder.accesses[0].position, ast.Name)
             and not any(isinstance(node, _LEAVES_EARLY) for node in ast.walk(loop))
             and self.fills_in_order(placeholder)

@@ -51,7 +51,7 @@ def counter(index: ast.expr) -> Counter | None:
 
 def is_integer(node: ast.expr) -> bool:
     """Whether `node` is built from loop indices and whole numbers."""
-    if isinstance(node, ast.BinOp):
+    if isinstance(node, ast.BinOp) and node.lineno == node.end_lineno:
         sums = isinstance(node.op, (ast.Add, ast.Sub))
         return sums and is_integer(node.left) and is_integer(node.right)
     return syntax.integer(node) is not None or counter(node) is not None

@@ -25,7 +25,11 @@ _HUB = 24
 class Feature(Enum):
     """Every alternative of a pattern starts with literal text, which keeps the search fast."""
 
-    SPARSE = (r"sparse ?= ?True", r"to_sparse", r"sparse_(?:coo|csr)_tensor", r"sparse\.\w+Tensor")
+    SPARSE = (r"to_sparse", r"sparse_(?:coo|csr)_tensor", r"sparse\.\w+Tensor")
+    SPARSE_GRADIENTS = (r"sparse ?= ?True", r"to_sparse")
+    COMPLEX = (r"cfloat", r"cdouble", r"\.complex", r"_complex\(", r"\.fft\.", r"\.polar\(")
+    NUMPY = (r"numpy", r"scipy")
+    INTERCEPTING_SUBCLASS = (r"def __torch_(?:function|dispatch)__",)
     INFERENCE = (r"inference_mode\b",)
     LAZY = (
         r"Uninitialized(?<!class Uninitialized)(?:Parameter|Buffer)[()]",

@@ -8,6 +8,8 @@ from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.inference import Inference
+from torchmend_codemods.analysis.library import is_torch
+from torchmend_codemods.analysis.names import spelled_import
 from torchmend_codemods.analysis.operations import Operation, alias_chain, detaches, operation
 from torchmend_codemods.analysis.scopes import Scope, scope_of
 from torchmend_codemods.analysis.values import Kind, Role
@@ -23,7 +25,8 @@ _MAX_CALLS = 3
 
 def switch(node: ast.expr) -> bool | None:
     """The grad mode that a decorator or context manager sets."""
-    name = syntax.last_name(node.func if isinstance(node, ast.Call) else node)
+    imported = spelled_import(node.func if isinstance(node, ast.Call) else node)
+    name = imported.rpartition(".")[2] if is_torch(imported) else ""
     given = syntax.arguments(node) if isinstance(node, ast.Call) else []
     flag = syntax.literal(given[0]) if given else True
     if name == "set_grad_enabled":
@@ -35,9 +38,16 @@ def switch(node: ast.expr) -> bool | None:
 
 def grad_is_off(node: ast.AST) -> bool:
     """Whether the code around `node` turns autograd off."""
+    index = scope_of(node).index
+    switches = (
+        *index.attributes.get("set_grad_enabled", ()),
+        *index.names.get("set_grad_enabled", ()),
+    )
+    if any((call := syntax.call_of(each)) and syntax.is_discarded(call) for each in switches):
+        return False
     for outer in syntax.ancestors(node):
-        if isinstance(outer, (ast.Lambda, ast.GeneratorExp)):
-            return False  # May run after the block.
+        if isinstance(outer, (ast.Lambda, ast.GeneratorExp, ast.arguments)):
+            return False  # Runs at another time.
         if isinstance(outer, ast.With) and syntax.in_block(outer.body, node):
             for item in reversed(outer.items):
                 if (mode := switch(item.context_expr)) is not None:

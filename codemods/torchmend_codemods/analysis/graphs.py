@@ -126,7 +126,7 @@ class Graphs:
         computed = [source for source in sources if source.is_computed_with]
         if all(source.is_cut for source in computed):
             return None
-        if not differentiated and not self._history.is_result(step):
+        if not differentiated and (self._is_spent(step) or not self._history.is_result(step)):
             return None
         operands = [
             (s, self._history.operand(s)) for s in computed if not self._is_handed_on(s.node)
@@ -143,17 +143,28 @@ class Graphs:
             if dotted(source.node) == target.key != "" and (trains or not source.is_cut):
                 return source.node
             if value.kind is Kind.FUNCTION and value.scope:
-                # The result of a function that runs its own backward pass has no graph left.
-                is_spent = not differentiated and "backward" in value.scope.index.attributes
-                if not is_spent and self.computes_with(
-                    value.scope, Target(target.value), differentiated
-                ):
+                if self.computes_with(value.scope, Target(target.value), differentiated):
                     return source.node
             elif (
                 trains and may_alias(target.value, value) and self._may_compute(source.node, target)
             ):
                 return source.node
         return None
+
+    def _is_spent(self, step: Step) -> bool:
+        """Whether the value comes from a function that has run its backward pass itself."""
+        function = (
+            self._inference.function(step.value) if isinstance(step.value, ast.Call) else None
+        )
+        passes = (
+            self._backwards.of(function)
+            if function and "backward" in function.index.attributes
+            else []
+        )
+        is_direct = (
+            not any(isinstance(o, ast.Lambda) for o in syntax.ancestors(p.call)) for p in passes
+        )
+        return bool(passes) and all(each.frees for each in passes) and all(is_direct)
 
     def _may_compute(self, node: ast.expr, target: Target) -> bool:
         """False for a network's method whose body is known to leave the tensor alone."""

@@ -88,6 +88,7 @@ class Holders:
     def is_temporary_view(self, tensor: ast.expr) -> bool:
         """Whether `tensor` is a view that is made on the spot, of a tensor that is proved one."""
         is_view = isinstance(tensor, ast.Subscript) or step_name(tensor) in vocab.VIEWS
+        is_view = is_view and not isinstance(tensor, ast.Name)
         base = self._inference.value(alias_chain(tensor)[-1])
         return (
             is_view
@@ -153,6 +154,9 @@ class Holders:
         ]
         for alias in steps:
             source = aliased_by(alias)
+            if source and isinstance(alias_chain(source)[-1], ast.Call):
+                if self._layouts.of(source).fresh:
+                    continue  # Nothing else has this tensor.
             if source and (not aliased_by(source) or step_name(source) in vocab.CONVERSIONS):
                 value = self._inference.value(source).innermost()
                 if (

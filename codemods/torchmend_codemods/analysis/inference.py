@@ -321,6 +321,8 @@ class Inference:
         if isinstance(binding.node, ast.alias):
             module = scope_of(binding.node).module
             return self._resolved(self._names.lookup(imported_name(binding.node), module))
+        if isinstance(binding.node, (ast.ExceptHandler, ast.pattern)):
+            return values.DOUBTFUL
         if binding.how is How.DEFINED:
             return self._names.definition(binding)
         declared = self._annotated(binding.annotation) if binding.annotation else values.UNKNOWN
@@ -430,7 +432,10 @@ class Inference:
         if method:
             receiver = self.value(method[0])
             static = receiver.kind in (Kind.EXTERNAL, Kind.MODULE)
-            if not static and self._member(receiver, method[1]).is_unknown:
+            is_inherited = (
+                receiver.kind is Kind.ARRAY or self._member(receiver, method[1]).is_unknown
+            )
+            if not static and is_inherited:
                 result = library.method_result(receiver, method[1], call, self.value)
                 if result.kind is not Kind.UNKNOWN or receiver.kind is not Kind.NETWORK:
                     return result

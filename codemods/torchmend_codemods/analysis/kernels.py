@@ -133,6 +133,8 @@ class Kernels:
             result = result._replace(dtype=floats[0].dtype, floating=True)
         elif name not in _KEEPS_INTEGERS or any(syntax.integer(n) is None for n in numbers):
             result = result._replace(dtype=unknown.dtype, floating=False)
+        if name == "abs" and self._features.nearby(scope_of(node), Feature.COMPLEX):
+            result = result._replace(dtype=unknown.dtype)
         # The first operand that has every dimension decides the order of the strides.
         strides = tensors[0].strides if tensors[0].shape == shape else unknown.strides
         result = result._replace(shape=unknown.shape if shape is None else shape, strides=strides)
@@ -228,6 +230,8 @@ class Kernels:
         if name not in vocab.VIEWS and name not in ("reshape", "reshape_as", "flatten"):
             return unknown
         view = source._replace(shape=unknown.shape, strides=unknown.strides)
+        if name.startswith(("expand", "as_strided", "unfold")):
+            return view._replace(fresh=False)  # Its elements may overlap.
         if name in ("view", "reshape") and any(map(self._sizes.is_dtype, op.rest)):
             return unknown
         if name in ("view_as", "reshape_as") and op.rest:

@@ -94,7 +94,7 @@ def _torch_call(
     if name.startswith("torch.nn.") and last[:1].isupper():
         return _layer(last, call, evaluate)
     if name == "torch.autograd.grad":
-        return sequence(values.GRADIENT)
+        return sequence(values.GRADIENT._replace(is_view=True))
     if is_torch_function(name):
         return made(Role.COMPUTED, call)
     return values.OTHER if last[:1].isupper() else values.UNKNOWN
@@ -166,6 +166,8 @@ def method_result(receiver: Value, name: str, call: ast.Call, evaluate: Evaluate
         receiver = values.TENSOR._replace(role=receiver.role)
     if name in vocab.NEW_METHODS:
         return made(Role.CREATED, call)
+    if name == "as_subclass" and call.args:
+        return values.TENSOR._replace(scope=evaluate(call.args[0]).scope)
     if name in _MAKES_VIEW:
         return receiver.item()
     if name in vocab.ALIASING or name in vocab.VALUE_WRITES or name in vocab.RESHAPES:

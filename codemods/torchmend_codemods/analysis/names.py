@@ -45,6 +45,8 @@ def spelled_import(node: ast.expr) -> str:
     unbound = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "np": "numpy"}
     if node.id in unbound:
         return unbound[node.id] + path
+    if node.id in ("no_grad", "enable_grad"):
+        return f"torch.{node.id}"
     return f"builtins.{node.id}{path}" if hasattr(builtins, node.id) else ""
 
 

@@ -217,13 +217,11 @@ class Placeholders:
             return shared(f"`{name}` is allocated under a second name at {where(binding.node)}")
         if captured := scope.captures(name):
             return shared(f"`{name}` is captured at {where(captured[0])}")
-        for write in placeholder.writes:
-            if any(
-                type(outer).__name__.startswith("Try") for outer in syntax.ancestors(write.target)
-            ):
-                return shared(
-                    f"`{name}` is filled inside `try`, where an error leaves it half full"
-                )
+        if any(_catches(o) for write in placeholder.writes for o in syntax.ancestors(write.target)):
+            return shared(f"`{name}` is filled inside `try`, where an error leaves it half full")
+        uses = (use for use in scope.readers(binding) if syntax.contains(loop, use))
+        if grad_is_off(loop) or grad_is_off(binding.node) or any(map(grad_is_off, uses)):
+            return shared(f"`{name}` is made or used partly under no_grad")
         written = {write.variable: write for write in placeholder.writes}
         outer_loops = [o for o in syntax.loops_around(loop) if begin(o) > binding.when]
         end = syntax.finish(outer_loops[-1] if outer_loops else loop)
@@ -275,6 +273,12 @@ def slot_writes(scope: Scope) -> Iterator[Write]:
         slot = data.value if data else member.value
         if call and call.args and syntax.is_discarded(call) and isinstance(slot, ast.Subscript):
             yield Write(slot, call.args[0], call, data or _data_in(slot.value))
+
+
+def _catches(node: ast.AST) -> bool:
+    if isinstance(node, ast.With):
+        return any(step_name(item.context_expr) in ("suppress", "raises") for item in node.items)
+    return type(node).__name__.startswith("Try")
 
 
 def _data_in(node: ast.expr) -> ast.Attribute | None:

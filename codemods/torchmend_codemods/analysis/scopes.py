@@ -23,6 +23,7 @@ scope_of: Callable[[ast.AST], Scope] = attrgetter("scope")
 
 # Past this many candidates, a name counts as holding anything.
 _MAX_REACHING = 32
+_DECLARED = re.compile(r"\w+ +(\w+(?: *, *\w+)*) *(?:[#;\r\n]|$)")
 _WORD = re.compile(r"\w")
 _ASSIGNED = re.compile(r" *(?:[,:)][^\n=(]*)?=(?!=)")
 _NO_CHILDREN = {"ctx", "op", "ops", "type_comment", "kind", "attr", "id", "arg", "conversion"}
@@ -60,6 +61,8 @@ class Binding:
             self.how = How.IMPORTED
         elif isinstance(node, syntax.DEFINITIONS):
             self.how = How.DEFINED
+        elif isinstance(node, ast.ExceptHandler):
+            self.when = begin(node)
         else:
             self._read_target(node)
 
@@ -96,6 +99,8 @@ class Binding:
         if self.how is How.PARAMETER:
             return True
         statement = syntax.statement_of(self.node)
+        if isinstance(self.node, ast.ExceptHandler):
+            return syntax.in_block(self.node.body, use)
         if isinstance(statement, (ast.For, ast.AsyncFor)):
             return syntax.in_block(statement.body, use)
         return syntax.in_block(syntax.straight_block(statement), use)
@@ -291,9 +296,20 @@ class Scope:
         """
         if use not in self._reaching:
             key = dotted(use)
-            found = self._reaching_here(key, use) if key else []
+            if self.outer and self.is_function and begin(use) < begin(syntax.body_of(self.node)[0]):
+                # A default or an annotation is evaluated outside the function.
+                found = self.outer.bindings(key) if key else []
+                found = (
+                    found
+                    if not any(b.region for b in self.bindings(key))
+                    else self._reaching_here(key, use)
+                )
+            else:
+                found = self._reaching_here(key, use) if key else []
             if isinstance(use, ast.Name) and (not found or key in self.index.declared_outside):
                 found = found + self._outer_bindings(key)
+            if found and key in self.module.rebound_names:
+                found = [*found, *(b for b in self.module.rebindings(key) if b not in found)]
             self._reaching[use] = found
         return self._reaching[use]
 
@@ -408,6 +424,22 @@ class Module:
         self.scope = Scope(self.outline.tree, None, self)
         self._stores: dict[str, list[ast.Attribute]] = {}
         self._with_word: dict[str | re.Pattern[str], list[Scope]] = {}
+
+    @cached_property
+    def rebound_names(self) -> set[str]:
+        """The names that some function declares `global` or `nonlocal`."""
+        text = self.source.text
+        lists = (
+            m[1]
+            for word in ("global", "nonlocal")
+            for at in find_word(text, word)
+            if (m := _DECLARED.match(text, at))
+        )
+        return {name for names in lists for name in names.replace(",", " ").split()}
+
+    def rebindings(self, name: str) -> list[Binding]:
+        scopes = (s for s in self.scopes_with(name) if name in s.index.declared_outside)
+        return [binding for scope in scopes for binding in scope.bindings(name)]
 
     def scopes_with(self, word: str) -> list[Scope]:
         """The scopes whose text has `word`, found without indexing the others."""

@@ -52,6 +52,8 @@ class Sizes:
         if not isinstance(node, ast.Attribute) or not (cls := class_of_self(node.value)):
             return None
         fields = self._inference.classes.fields(cls, node.attr)
+        if not fields and (call := self._inference.classes.registration(cls, node.attr)):
+            return call.args[1] if scope_of(call).name == "__init__" else None
         once = len(fields) == 1 and len(cls.module.stores(node.attr)) <= self._setters(node)
         return (
             fields[0].plain_value if once and scope_of(fields[0].node).name == "__init__" else None

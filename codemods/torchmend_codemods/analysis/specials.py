@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
+from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.inference import Inference
 from torchmend_codemods.analysis.library import is_torch
@@ -26,12 +27,18 @@ class Specials:
     def obstacle(self, tensor: ast.expr) -> Obstacle | None:
         """Why not even `detach()` may stand in for `tensor.data`."""
         value, scope = self._value(tensor), scope_of(tensor)
-        if any(self.overrides(tensor, name) for name in _INTERCEPTS):
-            detail = f"the class of {quote(tensor)} can tell `.data` from `detach()`"
+        is_plain = value.role in (Role.CREATED, Role.GRADIENT) or value.scope
+        may_intercept = not is_plain and self._features.in_file(
+            scope, Feature.INTERCEPTING_SUBCLASS
+        )
+        if may_intercept or any(self.overrides(tensor, name) for name in _INTERCEPTS):
+            detail = f"the class of {quote(tensor)} may tell `.data` from `detach()`"
             return Obstacle(Cause.SPECIAL_TENSOR, detail)
         if value.role in (Role.PARAMETER, Role.BUFFER, Role.ANY) and self._may_be_lazy(tensor):
             detail = f"{quote(tensor)} may be an uninitialized parameter, which allows only `.data`"
             return Obstacle(Cause.SPECIAL_TENSOR, detail)
+        if _documents_itself(tensor):
+            return Obstacle(Cause.NO_EQUIVALENT, "the f-string prints its own source", fatal=True)
         for transform in (Transform.TRACE, Transform.NESTED_GRAD):
             if use := self._passes.transformed_at(scope, transform):
                 return Obstacle(Cause.TRANSFORMED, f"{cite(use)} treats `.data` specially")
@@ -47,9 +54,8 @@ class Specials:
         if value.member or _is_dense(value):
             return False
         if value.role is Role.GRADIENT:
-            return self._features.nearby(scope, Feature.SPARSE)
-        is_optimized = value.role is Role.PARAMETER and not value.origins
-        return not is_optimized and self._features.in_file(scope, Feature.SPARSE)
+            return self._features.nearby(scope, Feature.SPARSE_GRADIENTS)
+        return self._features.in_file(scope, Feature.SPARSE)
 
     def may_be_inference(self, tensor: ast.expr) -> bool:
         scope = scope_of(tensor)
@@ -81,6 +87,15 @@ class Specials:
 
     def _value(self, tensor: ast.expr) -> Value:
         return self._inference.value(tensor).innermost()
+
+
+def _documents_itself(node: ast.expr) -> bool:
+    source = scope_of(node).module.source
+    fields = (o.value for o in syntax.ancestors(node) if isinstance(o, ast.FormattedValue))
+    return any(
+        source.text[(end := source.end(field)) : end + 9].lstrip(" )")[:1] == "="
+        for field in fields
+    )
 
 
 def _is_dense(value: Value) -> bool:

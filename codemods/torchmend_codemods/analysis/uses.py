@@ -25,6 +25,7 @@ _STORING = words("register_buffer register_parameter setattr save_for_backward")
 _COPYING = words(
     "deepcopy save load_state_dict format info debug warning dump dumps is_tensor tensor"
 )
+_MAY_RETURN_INPUT = words("einsum meshgrid threshold channel_shuffle to_sparse")
 _BY_IDENTITY = (ast.Is, ast.IsNot, ast.In, ast.NotIn)
 _PASSES_THROUGH = (ast.IfExp, ast.BoolOp, ast.Await)
 
@@ -123,8 +124,12 @@ class _Walk:
             self._returned(flow.to(node, isinstance(outer, ast.Yield)))
         elif isinstance(outer, ast.Lambda):
             self._note(Effect.KEPT, flow)
+        elif isinstance(outer, ast.UnaryOp) and isinstance(outer.op, ast.UAdd):
+            self._pending.append(flow.to(outer))
         elif isinstance(outer, ast.BinOp):
-            if flow.wrapped:
+            if isinstance(outer.op, ast.Mod) and outer.right is node:
+                self._note(Effect.INSPECTED, flow)  # It may be formatted.
+            elif flow.wrapped:
                 self._pending.append(flow.to(outer))
             else:
                 others = [outer.left if outer.right is node else outer.right]
@@ -204,6 +209,8 @@ class _Walk:
         elif op.builtin in vocab.PURE_BUILTINS or op.name in _COPYING or op.is_numeric_library:
             self._note(Effect.INSPECTED, flow)
         elif is_torch_function(op.imported):
+            if "dropout" in op.name or op.name in _MAY_RETURN_INPUT:
+                self._pending.append(flow.to(call))
             self._computed(flow, [other for other in call.args if other is not node])
         elif op.is_method and op.subject and self._is_tensor_method(op):
             self._computed(flow, [op.subject, *(other for other in op.rest if other is not node)])

@@ -37,9 +37,9 @@ def dropped(node: ast.Attribute) -> Change:
     start = source.text.rfind(".", 0, end)
     # A `.data` that has a line to itself takes the line along.
     line = source.line_at(start)
-    if source.line(line).strip() == ".data" and "#" not in source.line(line - 1):
-        if not source.line(line - 1).endswith("\\"):
-            start = source.line_end(line - 1)
+    if source.line(line).strip(" \t\\") == ".data" and "#" not in source.line(line - 1):
+        previous = source.line(line - 1).rstrip(" \t\\")
+        start = source.line_start(line - 1) + len(previous)
     return Change(start, end, "")
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import re
+from collections import defaultdict
 
 from torchmend_codemods.analysis import shapes, syntax
 from torchmend_codemods.analysis import vocabulary as vocab
@@ -80,7 +82,23 @@ class Stack:
             lines = [f"if {self._list}:", step + last]
         before = places.lines_before(self._loop, [made], above_comments=True)
         first = [places.replace(self._allocation, made)] if replaces else before
-        return [*self._torch.edits, *first, *places.lines_after(self._loop, lines)]
+        return [
+            *self._torch.edits,
+            *first,
+            *self._comments(),
+            *places.lines_after(self._loop, lines),
+        ]
+
+    def _comments(self) -> list[Change]:
+        """Comments inside the brackets of a slot move above its statement."""
+        found: dict[ast.stmt, list[str]] = defaultdict(list)
+        for access in self._placeholder.accesses:
+            code = self._source.code(access.node)
+            found[statement_of(access.node)] += re.findall(r"#[^\r\n]*", code)
+        own = ((statement, comments) for statement, comments in found.items() if comments)
+        return [
+            edit for statement, comments in own for edit in places.lines_before(statement, comments)
+        ]
 
     @property
     def _blank(self) -> ast.expr:

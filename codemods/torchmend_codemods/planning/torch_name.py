@@ -22,12 +22,20 @@ def torch_name(node: ast.AST) -> TorchName:
     imports = [alias for scope in scopes for alias in _torch_imports(scope, node)]
     for alias in imports:
         name = alias.asname or "torch"
-        if imported_name(alias) == "torch" and _means_torch(name, scopes):
+        # An import that has not run yet still hides the outer one.
+        nearest = next(
+            scope for scope in scopes if scope.bindings(name) or scope is scope_of(alias)
+        )
+        if (
+            imported_name(alias) == "torch"
+            and nearest is scope_of(alias)
+            and _means_torch(name, scopes)
+        ):
             return TorchName(name)
     if not _means_torch("torch", scopes):
         name = unused_name(node, "th", "_torch")
         return TorchName(name, _import_locally(node, f"import torch as {name}"))
-    if imports:
+    if imports and not any(scope.bindings("torch") for scope in scopes if scope.is_function):
         # Beside an import from torch, it is as optional as that one.
         first = syntax.statement_of(imports[0])
         return TorchName("torch", tuple(lines_before(first, ["import torch"])))

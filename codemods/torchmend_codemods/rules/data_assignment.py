@@ -10,11 +10,12 @@ from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.construction import just_built
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.intents import Intent
+from torchmend_codemods.analysis.operations import operation
 from torchmend_codemods.analysis.scopes import Binding
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.causes import Cause, Obstacle
-from torchmend_codemods.edits import Edit, ToCall
+from torchmend_codemods.edits import Change, Edit, ToCall
 from torchmend_codemods.findings import Finding, Fix
 from torchmend_codemods.planning import accesses, guards, places, reports, transfers
 from torchmend_codemods.rules import Rule
@@ -35,6 +36,9 @@ def find(facts: Facts) -> Iterator[Finding]:
             message = f"{quote(head.node)} is rebound"
             yield from reports.site_findings(facts, head, message, impossible)
             continue
+        if written := _assigned_to_itself(head):
+            yield from _without_assignment(facts, head, written)
+            continue
         verdicts = [_judge(facts, site, len(targets) > 1) for site in targets]
         worst = min(verdicts, key=lambda verdict: (bool(verdict.methods), not verdict.doubt))
         hazard = _hazard(facts, head, targets) if worst.methods else None
@@ -51,6 +55,41 @@ def find(facts: Facts) -> Iterator[Finding]:
                 fixes.append(fix._replace(assumption="; and that ".join(filter(None, assumed))))
         message = f"{quote(head.node)} is rebound ({worst.intent.value})"
         yield from reports.site_findings(facts, head, message, obstacle, fixes)
+
+
+def _assigned_to_itself(head: Site) -> Site | None:
+    """The inner site of `x.data = x.data.zero_()`, or of `x.data = nn.init.zeros_(x.data)`."""
+    statement = head.statement
+    if not isinstance(statement, ast.Assign) or statement.targets != [head.node]:
+        return None
+    inner = statement.value
+    while isinstance(inner, ast.Call) and (op := operation(inner)).writes_subject and op.subject:
+        inner = op.subject
+    is_same = syntax.dotted(inner) == syntax.dotted(head.node) != ""
+    is_inline = statement.lineno == statement.value.lineno
+    own = (site for site in head.operands if site.node is inner)
+    return next(own, None) if inner is not statement.value and is_same and is_inline else None
+
+
+def _without_assignment(facts: Facts, head: Site, written: Site) -> Iterator[Finding]:
+    statement, source = head.statement, facts.source
+    value = statement.value if isinstance(statement, ast.Assign) else head.node
+    plan = accesses.operands(facts, head, False)
+    obstacle = plan.obstacle
+    if facts.specials.may_be_sparse(head.receiver):
+        obstacle = Obstacle(Cause.SPECIAL_TENSOR, "on a sparse tensor, storing it back matters")
+    gap = source.text[source.end(head.node) : source.start(value)]
+    start = source.start(value) - len(gap.partition("=")[2].lstrip())
+    edits: list[Edit] = [Change(source.start(statement), start, ""), *plan.edits]
+    initialises = isinstance(value, ast.Call) and operation(value).is_initialiser
+    if (
+        initialises
+        and syntax.parent(written.node) is value
+        and not facts.specials.needs_detach(head.receiver)
+    ):
+        edits[edits.index(accesses.detached(written.node))] = accesses.dropped(written.node)
+    message = f"{quote(head.node)} is written in place, and assigned to itself"
+    return reports.site_findings(facts, head, message, obstacle, reports.fix(edits, obstacle))
 
 
 def _assumption(doubt: Obstacle, method: Method) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.operations import operation
+from torchmend_codemods.analysis.operations import detaches, operation
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.edits import Change, Edit
@@ -42,10 +42,13 @@ def _unwrapped(facts: Facts, site: Site) -> list[Edit]:
     opening = source.text[source.start(call) : source.start(site.node)]
     if call.lineno != call.end_lineno or opening.count("(") > 1:
         return []
+    is_detached = detaches(site.receiver) or (
+        syntax.member_of(call) == "detach" and not any(flags.values())
+    )
     suffix = ".requires_grad_()" if flags.get("requires_grad") else ""
     return [
         Change(source.start(call), source.start(site.node), ""),
-        accesses.detached(site.node),
+        accesses.dropped(site.node) if is_detached else accesses.detached(site.node),
         Change(source.end(site.node), source.end(call), suffix),
     ]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.operations import operation, step_name
 from torchmend_codemods.analysis.scopes import definitions, scope_of
 from torchmend_codemods.analysis.sites import Form, Site
@@ -38,7 +39,7 @@ _SAME_UNDER_NO_GRAD = vocab.VIEWS | vocab.VALUE_WRITES | {""}
 
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.WRITE):
-        initialises = _initialises(site)
+        initialises = _initialises(site) and not _needs_detach(facts, site)
         is_guarded = not initialises and _can_guard(facts, site)
         plan = accesses.operands(facts, site, is_guarded)
         obstacle = accesses.obstacle(facts, site) or plan.obstacle
@@ -74,6 +75,10 @@ def _initialises(site: Site) -> bool:
     return bool(call and site.is_point_of_statement and is_view and operation(call).is_initialiser)
 
 
+def _needs_detach(facts: Facts, site: Site) -> bool:
+    return facts.specials.needs_detach(site.receiver) or observed.is_exotic(facts, site)
+
+
 def _can_guard(facts: Facts, site: Site) -> bool:
     """Whether the write can go to the tensor itself, with its statement under no_grad."""
     names = [step_name(step) for step in site.steps]
@@ -85,7 +90,7 @@ def _can_guard(facts: Facts, site: Site) -> bool:
         result = layouts.without_out(op)
         if op.keyword("out") is not site.top or result.unproven(layouts.of(site.top), ("shape",)):
             return False
-    if facts.specials.needs_detach(site.receiver) or observed.is_exotic(facts, site):
+    if _needs_detach(facts, site):
         return False
     if any(facts.specials.overrides(site.receiver, name) for name in names[:1] if name):
         return False
@@ -108,8 +113,9 @@ def _needs_no_guard(facts: Facts, site: Site) -> bool:
 def _not_in_place(facts: Facts, site: Site, operand: ast.expr) -> Obstacle | None:
     """Why `x.data += operand` may rebind the storage after all."""
     kind = facts.inference.value(operand).kind
-    if kind in (Kind.ARRAY, Kind.DOUBTFUL):
-        detail = f"with an array such as {quote(operand)}, the operator is not in place"
+    has_arrays = kind is Kind.UNKNOWN and facts.features.nearby(scope_of(operand), Feature.NUMPY)
+    if kind in (Kind.ARRAY, Kind.DOUBTFUL) or has_arrays:
+        detail = f"the operator is not in place if {quote(operand)} is an array"
         return Obstacle(Cause.NO_EQUIVALENT, detail, fatal=kind is Kind.ARRAY)
     if facts.specials.may_be_sparse(site.receiver) or observed.is_exotic(facts, site):
         detail = f"on a sparse or inference tensor, storing {quote(site.node)} back matters"

@@ -45,7 +45,6 @@ class Frames:
     ) -> None:
         self.ledger, self.watches = ledger, watches
         self._plan, self._on_slots = plan, on_slots
-        self.awaits_forward = True
 
     def start(self) -> None:
         """Begin, unless a debugger or a coverage tool has the trace function."""
@@ -55,10 +54,9 @@ class Frames:
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
             code = frame.f_code
-            if code.co_name == "forward" and self.awaits_forward:
+            if code.co_name == "forward" and self.watches.awaits_forward:
                 # Date the writes through lasting aliases before a new graph begins.
-                self.awaits_forward = False
-                self.watches.look_at_all()
+                self.watches.before_a_pass()
             return None if code.co_filename in foreign else enter(frame)
 
         frame: FrameType | None = sys._getframe()

@@ -78,6 +78,12 @@ class Recording:
 
     def _read(self, site: Site, tensor: Any, alias: Any) -> None:
         if site.kind == "write":
+            # A write that autograd sees rebuilds the graphs of views, without their hooks.
+            has_views = self._tensors.is_referenced(tensor) and self._tensors.has_other_holders(
+                tensor, 1
+            )
+            if tensor.grad_fn is not None and (tensor._is_view() or has_views):
+                self._ledger.mark(site.numbers, "version-conflict")
             self._watches.written(site.numbers, self._tensors.identities(tensor))
         else:
             self._watches.follow_alias(site.numbers, tensor, alias)
@@ -85,6 +91,8 @@ class Recording:
     def _assigned(self, site: Site, tensor: Any, value: Any) -> None:
         self._ledger.mark(site.numbers, *self._assignment_signs(tensor, value))
         self._graphs.write(site.numbers, self._tensors.identities(tensor))
+        if self._tensors.has_other_holders(tensor):
+            self._graphs.link(*self._tensors.identities(tensor))
         self._watches.follow_sharing(site.numbers, tensor, value)
 
     def _assignment_signs(self, tensor: Any, value: Any) -> Iterator[str]:
@@ -108,14 +116,14 @@ class Recording:
         yield from (sign for sign, holds in facts.items() if holds)
 
     def _backward(self, run: Callable[..., Any], outputs: Any, *rest: Any, **options: Any) -> Any:
-        self._watches.look_at_all()
+        self._watches.before_a_pass()
         try:
             with self._graphs.backward(outputs):
                 return run(outputs, *rest, **options)
         finally:
             self._ledger.mark(list(self._since_backward), "backward-ran")
             self._since_backward.clear()
-            self._frames.awaits_forward = True
+            self._watches.awaits_forward = True
 
     def _install_slots(self) -> None:
         """Watch stores into slots, from the first run of a function that has a loop of them."""

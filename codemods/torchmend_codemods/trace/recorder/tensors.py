@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, Iterator
 
 
@@ -10,6 +11,8 @@ class Tensors:
         self.torch = torch
         self.data = torch.Tensor.data  # The real descriptor.
         self._nothing = torch.empty(0)
+        storage = self.storage(self._nothing)
+        self._references_to_a_local = sys.getrefcount(storage)
         self._plain_functions = (
             getattr(torch.Tensor.__torch_function__, "__func__", None),
             torch._C._disabled_torch_function_impl,
@@ -51,11 +54,26 @@ class Tensors:
         base = tensor._base
         return (tensor if base is None else base)._cdata, self.storage(tensor)._cdata
 
-    def has_other_holders(self, tensor: Any) -> bool:
+    def has_other_holders(self, tensor: Any, own: int = 0) -> bool:
+        """Whether the storage has more holders than the tensor and `own` known ones."""
         storage = self.storage(tensor)
         count = getattr(self.torch._C, "_storage_Use_Count", None)
         # The tensor and `storage` are two holders. Memory that is borrowed cannot be resized.
-        return count is None or count(storage._cdata) > 2 or not storage.resizable()
+        is_named = sys.getrefcount(storage) > self._references_to_a_local
+        return (
+            count is None or count(storage._cdata) > 2 + own or is_named or not storage.resizable()
+        )
+
+    def holder_count(self, reference: Any) -> int:
+        """The holders of a weakly referenced storage; unlimited if numpy has borrowed it."""
+        storage = self.torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+        if storage is None:
+            return 0
+        count: int = self.torch._C._storage_Use_Count(storage._cdata) - 1
+        return count if storage.resizable() else sys.maxsize
+
+    def weak_storage(self, tensor: Any) -> Any:
+        return self.torch.multiprocessing.reductions.StorageWeakRef(self.storage(tensor))
 
     def is_freed(self, tensor: Any) -> bool:
         return bool(tensor.numel()) and not self.storage(tensor).nbytes()

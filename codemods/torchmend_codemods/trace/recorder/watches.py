@@ -41,26 +41,28 @@ class _Sharing:
     """After `x.data = y`, a write to either shows in the other for as long as y lives."""
 
     def __init__(self, watches: Watches, sites: tuple[int, ...], tensor: Any, value: Any) -> None:
-        self.sites, self._tensors = sites, watches.tensors
-        self._counters = [_Counter(self._tensors, each) for each in (tensor, value)]
-        self.storage: int = self._tensors.identities(value)[1]
-        self._has_ended = False
+        self.sites, tensors = sites, watches.tensors
+        self._counters = [_Counter(tensors, each) for each in (tensor, value)]
+        self.storage: int = tensors.identities(value)[1]
+        self._weak_storage = tensors.weak_storage(value)
         self.alive = weakref.ref(value, lambda _: self._end(watches))
 
     def look(self, watches: Watches) -> None:
-        if not self._has_ended and any([counter.has_moved() for counter in self._counters]):  # noqa: C419
+        is_written = any(counter.has_moved() for counter in self._counters)
+        # x and y are two holders; a third may outlive y.
+        if is_written or watches.tensors.holder_count(self._weak_storage) > 2:
             watches.ledger.mark(self.sites, "new-storage-shared")
 
     def _end(self, watches: Watches) -> None:
-        self.look(watches)
-        self._has_ended = True
-        watches.sharing.pop(self.storage, None)
+        if watches.sharing.pop(self.storage, None):
+            self.look(watches)
 
 
 class Watches:
     def __init__(self, tensors: Tensors, ledger: Ledger, graphs: Graphs) -> None:
         self.tensors, self.ledger, self.graphs = tensors, ledger, graphs
         self.sharing: dict[int, _Sharing] = {}
+        self.awaits_forward = True
         self._recent: list[_Alias] = []
         self._lasting: list[_Alias] = []
 
@@ -73,6 +75,7 @@ class Watches:
         self.touch(self.tensors.identities(value)[1])
         watch = _Sharing(self, sites, tensor, value)
         self.sharing[watch.storage] = watch
+        self.awaits_forward = True
 
     def written(self, sites: tuple[int, ...], identities: tuple[int, int]) -> None:
         self.graphs.write(sites, identities)
@@ -91,12 +94,20 @@ class Watches:
             self._lasting += alive[:-8]
             self._recent += alive[-8:]
 
+    def before_a_pass(self) -> None:
+        """Kernels write without moving a counter, so whatever is still shared now matters."""
+        self.awaits_forward = False
+        for storage in list(self.sharing):
+            self.touch(storage)
+        self.look_at_all()
+
     def look_at_all(self) -> None:
         self.look_at_recent()
         lasting, self._lasting = self._lasting, []
         self._lasting += self._look(lasting)[-2000:]
         for watch in list(self.sharing.values()):
             watch.look(self)
+        self.sharing.clear()
 
     def _look(self, aliases: list[_Alias]) -> list[_Alias]:
         for alias in aliases:
