@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torchmend.config import Configs
 from torchmend.options import Options
-from torchmend_codemods.analysis.project import find_root
+from torchmend_codemods.analysis.code.project import find_root
 from torchmend_codemods.documents import source_files
 from torchmend_codemods.errors import TorchmendError
 from torchmend_codemods.settings import Settings

@@ -17,7 +17,7 @@ from torchmend.discovery import Task, discover
 from torchmend.options import Options
 from torchmend.terminal import complain
 from torchmend_codemods import Finding, SourceError, engine
-from torchmend_codemods.analysis.project import Project
+from torchmend_codemods.analysis.code.project import Project
 from torchmend_codemods.documents import Document, decode_document, read_document
 from torchmend_codemods.edits import Change
 from torchmend_codemods.findings import Fix

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from torchmend_codemods import engine
-from torchmend_codemods.analysis.project import Project, find_root
+from torchmend_codemods.analysis.code.project import Project, find_root
 from torchmend_codemods.edits import splice
 from torchmend_codemods.errors import unknown_choice
 from torchmend_codemods.findings import Finding

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from torchmend_codemods.analysis.code.project import Project
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.edits import Change, splice
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.findings import Finding, Fix

@@ -7,28 +7,30 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import TypeVar, cast
 
-from torchmend_codemods.analysis import conventions, evidence, sites, syntax
-from torchmend_codemods.analysis.appends import Appends
-from torchmend_codemods.analysis.features import Features
-from torchmend_codemods.analysis.gradmode import GradMode
-from torchmend_codemods.analysis.graphs import Graphs
-from torchmend_codemods.analysis.holders import Holders
-from torchmend_codemods.analysis.inference import Inference
-from torchmend_codemods.analysis.intents import Intents
-from torchmend_codemods.analysis.layouts import Layouts
-from torchmend_codemods.analysis.liveness import Liveness
-from torchmend_codemods.analysis.operations import step_name
-from torchmend_codemods.analysis.optimizers import Optimizers
-from torchmend_codemods.analysis.passes import Passes
-from torchmend_codemods.analysis.placeholders import Placeholder, Placeholders
-from torchmend_codemods.analysis.project import Project
-from torchmend_codemods.analysis.readers import Readers
-from torchmend_codemods.analysis.scopes import Module, definitions, only_value, scope_of
-from torchmend_codemods.analysis.shapes import has_rank
+from torchmend_codemods.analysis import sites
+from torchmend_codemods.analysis.aliases.holders import Holders
+from torchmend_codemods.analysis.aliases.intents import Intents
+from torchmend_codemods.analysis.aliases.uses import Uses
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.operations import step_name
+from torchmend_codemods.analysis.code.project import Project
+from torchmend_codemods.analysis.code.scopes import Module, definitions, only_value, scope_of
+from torchmend_codemods.analysis.graphs.gradmode import GradMode
+from torchmend_codemods.analysis.graphs.graphs import Graphs
+from torchmend_codemods.analysis.graphs.liveness import Liveness
+from torchmend_codemods.analysis.graphs.optimizers import Optimizers
+from torchmend_codemods.analysis.graphs.passes import Passes
+from torchmend_codemods.analysis.graphs.readers import Readers
+from torchmend_codemods.analysis.graphs.specials import Specials
+from torchmend_codemods.analysis.layouts.layouts import Layouts
+from torchmend_codemods.analysis.layouts.shapes import has_rank
+from torchmend_codemods.analysis.loops.appends import Appends
+from torchmend_codemods.analysis.loops.placeholders import Placeholder, Placeholders
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.specials import Specials
-from torchmend_codemods.analysis.uses import Uses
-from torchmend_codemods.analysis.values import Kind
+from torchmend_codemods.analysis.tensors import conventions, evidence
+from torchmend_codemods.analysis.tensors.features import Features
+from torchmend_codemods.analysis.tensors.inference import Inference
+from torchmend_codemods.analysis.tensors.values import Kind
 from torchmend_codemods.settings import Settings
 from torchmend_codemods.trace.signs import Observation, Observations, Sign
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis import vocabulary as vocab
-from torchmend_codemods.analysis.operations import aliased_by, next_step, operation, step_name
-from torchmend_codemods.analysis.scopes import Module
-from torchmend_codemods.analysis.syntax import parent
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.operations import aliased_by, next_step, operation, step_name
+from torchmend_codemods.analysis.code.scopes import Module
+from torchmend_codemods.analysis.code.syntax import parent
 
 _DATA = re.compile(r"\.[\s\\]*data\b")
 _NOT_A_SITE = re.compile(r"[ \t]*(?:from [\w.]*|import [\w., ]*|#.*)|.*\btorch\.utils")

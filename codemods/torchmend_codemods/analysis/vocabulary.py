@@ -7,6 +7,10 @@ def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+def is_torch(name: str) -> bool:
+    return name.partition(".")[0] == "torch"
+
+
 EXTRACTING = words("item tolist data_ptr storage untyped_storage")
 # The same on a tensor and on its `.data`, and never part of a graph.
 METADATA = EXTRACTING | words("""

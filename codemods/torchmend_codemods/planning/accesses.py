@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis import vocabulary as vocab
+from torchmend_codemods.analysis.aliases.uses import Effect, Use
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.operations import alias_chain, detaches, next_step, step_name
+from torchmend_codemods.analysis.code.scopes import scope_of
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.operations import alias_chain, detaches, next_step, step_name
-from torchmend_codemods.analysis.scopes import scope_of
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.uses import Effect, Use
 from torchmend_codemods.causes import Obstacle
 from torchmend_codemods.edits import Change, Edit
 from torchmend_codemods.planning import guards, places

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from functools import partial
 
-from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.scopes import Scope, scope_of
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.gradmode import grad_is_off
-from torchmend_codemods.analysis.scopes import Scope, scope_of
+from torchmend_codemods.analysis.graphs.gradmode import grad_is_off
 from torchmend_codemods.analysis.sites import Form
-from torchmend_codemods.analysis.values import Kind
+from torchmend_codemods.analysis.tensors.values import Kind
 from torchmend_codemods.edits import Change, Edit, Guard, Place
 from torchmend_codemods.planning import places
 from torchmend_codemods.planning.torch_name import torch_name

@@ -6,8 +6,9 @@ import ast
 import re
 from bisect import bisect_left
 
-from torchmend_codemods.analysis import syntax
-from torchmend_codemods.analysis.scopes import find_word, scope_of
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.scopes import scope_of
+from torchmend_codemods.analysis.code.words import find_word
 from torchmend_codemods.edits import Change, Place
 from torchmend_codemods.source import Source
 

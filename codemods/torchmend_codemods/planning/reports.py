@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.code import syntax
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.sites import Site
 from torchmend_codemods.causes import Obstacle

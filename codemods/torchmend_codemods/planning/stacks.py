@@ -6,13 +6,14 @@ import ast
 import re
 from collections import defaultdict
 
-from torchmend_codemods.analysis import shapes, syntax
 from torchmend_codemods.analysis import vocabulary as vocab
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.operations import operation
+from torchmend_codemods.analysis.code.scopes import scope_of
+from torchmend_codemods.analysis.code.syntax import begin, statement_of
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.operations import operation
-from torchmend_codemods.analysis.placeholders import Placeholder
-from torchmend_codemods.analysis.scopes import scope_of
-from torchmend_codemods.analysis.syntax import begin, statement_of
+from torchmend_codemods.analysis.layouts import shapes
+from torchmend_codemods.analysis.loops.placeholders import Placeholder
 from torchmend_codemods.edits import Change, Edit, ToCall
 from torchmend_codemods.planning import places
 from torchmend_codemods.planning.torch_name import torch_name

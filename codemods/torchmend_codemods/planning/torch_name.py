@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import syntax
-from torchmend_codemods.analysis.names import imported_name
-from torchmend_codemods.analysis.scopes import Binding, Scope, scope_of
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.bindings import Binding
+from torchmend_codemods.analysis.code.imports import imported_name
+from torchmend_codemods.analysis.code.scopes import Scope, scope_of
 from torchmend_codemods.edits import Change
 from torchmend_codemods.planning.places import lines_before, unused_name
 
@@ -77,18 +78,9 @@ def _means_torch(name: str, scopes: list[Scope]) -> bool:
 def _import_locally(node: ast.AST, line: str) -> tuple[Change, ...]:
     """Import in the function, so that the file still loads where torch is missing."""
     scope = scope_of(node)
+    # At module level, only what runs on import needs it.
+    skipped = () if scope.is_function else (ast.Import, ast.ImportFrom, *syntax.DEFINITIONS)
     body = syntax.body_of(scope.node)
-    if scope.is_function:
-        first = next(
-            s
-            for s in body
-            if not isinstance(getattr(s, "value", s), ast.Constant) or not isinstance(s, ast.Expr)
-        )
-    else:
-        sited = (
-            s for s in body if not isinstance(s, (ast.Import, ast.ImportFrom, *syntax.DEFINITIONS))
-        )
-        first = next(
-            s for s in sited if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))
-        )
+    is_documented = isinstance(body[0], ast.Expr) and isinstance(body[0].value, ast.Constant)
+    first = next((s for s in body[is_documented:] if not isinstance(s, skipped)), body[-1])
     return tuple(lines_before(first, [line, ""], above_comments=scope.is_function))

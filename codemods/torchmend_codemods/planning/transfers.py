@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ast
 
-from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis import vocabulary as vocab
-from torchmend_codemods.analysis.construction import just_built
+from torchmend_codemods.analysis.aliases.intents import Intent
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.operations import alias_chain, step_name
+from torchmend_codemods.analysis.code.scopes import scope_of
+from torchmend_codemods.analysis.code.wording import cite, quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.intents import Intent
-from torchmend_codemods.analysis.operations import alias_chain, step_name
-from torchmend_codemods.analysis.scopes import scope_of
+from torchmend_codemods.analysis.layouts.construction import just_built
 from torchmend_codemods.analysis.sites import Site
-from torchmend_codemods.analysis.values import Role
-from torchmend_codemods.analysis.wording import cite, quote
+from torchmend_codemods.analysis.tensors.values import Role
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.planning.observed import signs
 from torchmend_codemods.trace.signs import Sign

@@ -6,14 +6,14 @@ import ast
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from torchmend_codemods.analysis import syntax
-from torchmend_codemods.analysis.construction import just_built
+from torchmend_codemods.analysis.aliases.intents import Intent
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.bindings import Binding
+from torchmend_codemods.analysis.code.operations import operation
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.intents import Intent
-from torchmend_codemods.analysis.operations import operation
-from torchmend_codemods.analysis.scopes import Binding
+from torchmend_codemods.analysis.layouts.construction import just_built
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Change, Edit, ToCall
 from torchmend_codemods.findings import Finding, Fix

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.sites import Form
 from torchmend_codemods.analysis.vocabulary import FLAG_SETTERS
-from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import reports

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis.construction import just_built
+from torchmend_codemods.analysis.code.operations import step_name
+from torchmend_codemods.analysis.code.scopes import scope_of
+from torchmend_codemods.analysis.code.wording import cite, quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.operations import step_name
-from torchmend_codemods.analysis.scopes import scope_of
+from torchmend_codemods.analysis.layouts.construction import just_built
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.values import Role
+from torchmend_codemods.analysis.tensors.features import Feature
+from torchmend_codemods.analysis.tensors.values import Role
 from torchmend_codemods.analysis.vocabulary import RESHAPES
-from torchmend_codemods.analysis.wording import cite, quote
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Change, Edit
 from torchmend_codemods.findings import Finding, Safety

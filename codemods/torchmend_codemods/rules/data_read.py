@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.operations import detaches, operation
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.operations import detaches, operation
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.edits import Change, Edit
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import accesses, reports

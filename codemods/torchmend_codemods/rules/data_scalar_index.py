@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.sites import Form, first_item
-from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding, Safety
 from torchmend_codemods.planning import accesses, reports

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import syntax
 from torchmend_codemods.analysis import vocabulary as vocab
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.operations import operation, step_name
+from torchmend_codemods.analysis.code.scopes import definitions, scope_of
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.operations import operation, step_name
-from torchmend_codemods.analysis.scopes import definitions, scope_of
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.values import Kind
-from torchmend_codemods.analysis.wording import quote
+from torchmend_codemods.analysis.tensors.features import Feature
+from torchmend_codemods.analysis.tensors.values import Kind
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, ToCall
 from torchmend_codemods.findings import Finding

@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import syntax
+from torchmend_codemods.analysis.code import syntax
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Change

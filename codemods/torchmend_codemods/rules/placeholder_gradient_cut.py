@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis.appends import Append
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.wording import quote
+from torchmend_codemods.analysis.loops.appends import Append
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import observed, reports

@@ -5,16 +5,17 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import syntax
-from torchmend_codemods.analysis.appends import Append
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.scopes import scope_of
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.placeholders import Placeholder, fill_offsets, slot_access
-from torchmend_codemods.analysis.scopes import scope_of
-from torchmend_codemods.analysis.shapes import has_rank
-from torchmend_codemods.analysis.values import Kind
+from torchmend_codemods.analysis.layouts.shapes import has_rank
+from torchmend_codemods.analysis.loops.appends import Append
+from torchmend_codemods.analysis.loops.placeholders import Placeholder, slot_access
+from torchmend_codemods.analysis.loops.search import fill_offsets
+from torchmend_codemods.analysis.tensors.features import Feature
+from torchmend_codemods.analysis.tensors.values import Kind
 from torchmend_codemods.analysis.vocabulary import DTYPES
-from torchmend_codemods.analysis.wording import quote
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding, Fix, Safety
 from torchmend_codemods.planning import observed, reports

@@ -11,10 +11,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import sites, syntax
-from torchmend_codemods.analysis.placeholders import fill_offsets, slot_writes
-from torchmend_codemods.analysis.project import Project
-from torchmend_codemods.analysis.scopes import Module
+from torchmend_codemods.analysis import sites
+from torchmend_codemods.analysis.code import syntax
+from torchmend_codemods.analysis.code.project import Project
+from torchmend_codemods.analysis.code.scopes import Module
+from torchmend_codemods.analysis.loops.placeholders import slot_writes
+from torchmend_codemods.analysis.loops.search import fill_offsets
 from torchmend_codemods.documents import source_files
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.trace.evidence import Evidence, Recorded, digest

@@ -48,13 +48,9 @@ def _follow(
                 return lexeme.start()
             column, aligned, hanging = brackets[-1]
             line_shift = aligned if len(indent) >= column else hanging
-            if line_shift and indent.endswith(" " * abs(min(line_shift, -1))):
+            # The last space is replaced too, to keep the change apart from one that follows it.
+            spaces = 1 + max(-line_shift, 0)
+            if line_shift and indent.endswith(" " * spaces):
                 end = lexeme.end()
-                moved.append(
-                    Change(
-                        end + min(line_shift, 0) - (line_shift > 0),
-                        end,
-                        " " * (line_shift + 1) * (line_shift > 0),
-                    )
-                )
+                moved.append(Change(end - spaces, end, " " * (spaces + line_shift)))
     return len(text)

@@ -1,0 +1,1 @@
+"""Where a tensor goes, who shares its storage, and what an assignment is for."""

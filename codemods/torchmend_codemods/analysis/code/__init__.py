@@ -1,0 +1,1 @@
+"""Syntax trees, scopes and imports, for one file and for the project."""

@@ -1,0 +1,1 @@
+"""Whether an autograd graph is alive, and what it has saved."""

@@ -1,0 +1,1 @@
+"""Shapes, dtypes, devices and strides."""

@@ -1,0 +1,1 @@
+"""What expressions hold: tensors, networks or something else."""
