@@ -77,8 +77,13 @@ def test_a_bad_file_is_named_and_the_rest_is_done(tmp_path, name, content, cause
     assert ((tmp_path / name).read_bytes(), (tmp_path / "good.py").read_text()) == (before, MENDED)
 
 
-def test_a_named_file_is_parsed_even_without_a_site(tmp_path):
-    assert run(write(tmp_path, {"a.py": "def f(:\n"}), "check", "a.py").returncode == 2
+def test_which_files_without_a_site_are_parsed(tmp_path):
+    assert run(write(tmp_path, {"a.py": "def f(:\n"}), "check").returncode == 2
+    write(tmp_path, {f"{n}.py": "" for n in range(50)})
+    assert run(tmp_path, "check").returncode == 0
+    assert run(tmp_path, "check", ".", "a.py").returncode == 2
+    write(tmp_path, {"a.py": PADDING + "def f():\n    print 'x'\n" + LEGACY})
+    assert run(tmp_path, "check").returncode == 2
 
 
 def test_a_sum_of_600_terms_is_ordinary():

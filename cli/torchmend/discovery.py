@@ -18,12 +18,16 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 
+# Up to this many files, naming every broken one is worth more than the time that it takes.
+_FEW = 50
+
+
 class Task(NamedTuple):
     path: str  # Absolute.
     shown: str  # As reports name it.
     root: str | None
     settings: Settings
-    is_named: bool = False
+    is_parsed_anyway: bool = False  # Even if no rule has anything to look at.
     content: bytes | None = None  # For standard input.
     error: str = ""
 
@@ -56,16 +60,19 @@ def discover(options: Options) -> list[Task]:
         else:
             folder = os.path.dirname(path)
             settings = configs.of(folder).settings
-            found = [Task(path, shown_path(path), find_root(folder), settings, is_named=True)]
+            found = [
+                Task(path, shown_path(path), find_root(folder), settings, is_parsed_anyway=True)
+            ]
         for task in found:
             # A link and its target are one file, and a patch must name the target.
             is_link = os.path.islink(task.path) and os.path.exists(task.path)
             real = os.path.realpath(task.path) if is_link or not is_folder else task.path
             if is_link:
                 task = task._replace(path=real, shown=shown_path(real))
-            if real not in tasks or task.is_named:
+            if real not in tasks or task.is_parsed_anyway:
                 tasks[real] = task
-    return sorted(tasks.values(), key=lambda task: task.shown)
+    found = sorted(tasks.values(), key=lambda task: task.shown)
+    return [task._replace(is_parsed_anyway=True) for task in found] if len(found) <= _FEW else found
 
 
 def _standard_input(name: str | None, configs: Configs) -> Task:

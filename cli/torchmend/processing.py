@@ -76,7 +76,7 @@ class _Processor:
         )
         code, evidence = document.code, self._evidence
         project.remember(task.path, code)
-        if task.is_named:
+        if task.is_parsed_anyway:
             check_syntax(code)
         observations = evidence.observations(task.path, code) if evidence else None
         findings = tuple(engine.find(code, task.path, project, task.settings, observations))

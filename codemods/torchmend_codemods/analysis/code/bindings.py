@@ -59,7 +59,8 @@ class Binding:
             self.annotation = getattr(owner, "annotation", None)
             while self.path and (step := self.path[0]) is not None:
                 items = self.value.elts if isinstance(self.value, syntax.DISPLAYS) else []
-                if step >= len(items) or any(isinstance(item, ast.Starred) for item in items):
+                is_spelled = not any(isinstance(item, ast.Starred) for item in items)
+                if not (is_spelled and -len(items) <= step < len(items)):
                     break
                 self.value, self.path = items[step], self.path[1:]
         elif isinstance(owner, ast.AugAssign):

@@ -24,7 +24,8 @@ def instance_of(
     if isinstance(node, ast.Constant):
         if node.value in ("torch.Tensor", "Tensor"):
             return values.TENSOR
-        return values.NOTHING if node.value in (None, ...) else values.UNKNOWN
+        if not str(node.value).isidentifier() or node.value in (None, ...):
+            return values.NOTHING if node.value in (None, ...) else values.UNKNOWN
     if isinstance(node, ast.BinOp):
         return _union([read(node.left), read(node.right)])
     if isinstance(node, ast.Tuple):

@@ -16,8 +16,9 @@ from torchmend_codemods.analysis.tensors.classes import class_of_self
 _IMPORTS_TORCH = re.compile(r"torch(?:(?<=import torch)|(?<=from torch)|(?<=, torch)|\.\w)")
 _TORCH_IDIOM = re.compile(r"\.(?:data\.[a-z_]+_\(|(?:named_)?parameters\(\)|grad\.data\b)")
 _OTHER_FRAMEWORK = re.compile(r"(?:import|from) (?:chainer|mxnet|paddle|tinygrad|oneflow|jittor)")
+_OPERATORS = ("__add__", "__sub__", "__mul__", "__matmul__", "__truediv__")
 _PACKS = re.compile(r"pack_(?:padded_)?sequence|PackedSequence")
-_DATA_FIELD = re.compile(r"data(?:(?<=self\.data) *=[^=]|(?<=    data):)")
+_DATA_FIELD = re.compile(r"data(?:(?<=self\.data) *=[^=]|(?<=    data):|(?<=def data)\()")
 # A file with more neighbours than this says nothing about any one of them.
 _HUB = 24
 
@@ -73,15 +74,22 @@ class Features:
 
     def has_lookalike(self, module: Module, name: str) -> bool:
         """Whether the module has a class with its own `data` that `name` may be an instance of."""
-        if module not in self._wrappers:
-            scopes = module.scopes_matching(_DATA_FIELD)
-            self._wrappers[module] = list(filter(None, map(_class_with_data, scopes)))
         word = "".join(conventions.split(name)[-1:]).rstrip("s")
-        for cls in self._wrappers[module]:
+        for cls in self._wrappers_in(module):
             differentiable = any(class_of_self(n.value) is cls for n in module.stores("grad"))
             if differentiable or conventions.split(cls.name)[-1].startswith(word or "?"):
                 return True
         return False
+
+    def has_arithmetic_wrapper(self, module: Module) -> bool:
+        """Whether the module has a class with its own `data` that overloads an operator."""
+        return any(cls.bindings(name) for cls in self._wrappers_in(module) for name in _OPERATORS)
+
+    def _wrappers_in(self, module: Module) -> list[Scope]:
+        if module not in self._wrappers:
+            scopes = module.scopes_matching(_DATA_FIELD)
+            self._wrappers[module] = list(filter(None, map(_class_with_data, scopes)))
+        return self._wrappers[module]
 
     def nearby(self, scope: Scope, feature: Feature) -> bool:
         """Whether `scope` or the code connected to it has the feature."""

@@ -74,7 +74,11 @@ class Inference:
                 return values.SCALAR
             return values.NOTHING if node.value is None else values.OTHER
         if isinstance(node, ast.BinOp):
-            return _arithmetic(node, self.value(node.left), self.value(node.right))
+            operands = self.value(node.left), self.value(node.right)
+            is_unsure = any(operand.is_unknown for operand in operands)
+            if is_unsure and self._features.has_arithmetic_wrapper(scope_of(node).module):
+                return values.DOUBTFUL
+            return _arithmetic(node, *operands)
         if isinstance(node, ast.UnaryOp):
             negated = isinstance(node.op, ast.Not)
             return values.SCALAR if negated else _arithmetic(node, self.value(node.operand))
@@ -356,7 +360,12 @@ class Inference:
         return container
 
     def _annotated(self, annotation: ast.expr) -> Value:
-        return instance_of(annotation, self.value, self._instance)
+        return instance_of(annotation, self._annotation_name, self._instance)
+
+    def _annotation_name(self, node: ast.expr) -> Value:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            return self._resolved(self._names.export(scope_of(node).module, node.value))
+        return self.value(node)
 
     def _instance(self, cls: Scope) -> Value:
         lineage = self.classes.lineage(cls)
@@ -484,6 +493,9 @@ class Inference:
 
 def _arithmetic(node: ast.expr, *operands: Value) -> Value:
     kinds = {operand.kind for operand in operands} - {Kind.NOTHING}
+    # A class of its own may overload the operator.
+    if kinds & {Kind.OBJECT, Kind.NETWORK} or operands[0].kind is Kind.DOUBTFUL:
+        return values.DOUBTFUL
     if Kind.TENSOR in kinds:
         return made(Role.COMPUTED, node)
     if Kind.CONTAINER in kinds:
