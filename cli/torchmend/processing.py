@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _POOL_FROM = 40  # Files; below it, starting processes costs more than they save.
 _CHUNK = 16
-_TREE_BUDGET = 2_000_000  # Characters of source whose syntax trees a process keeps.
+_MEMORY, _MEMORY_FOR_TREES = 135_000_000, 60_000_000  # Bytes; the second is theirs in any case.
 _PROGRESS_AFTER = 0.5  # Seconds.
 
 
@@ -80,7 +80,8 @@ class _Processor:
             check_syntax(code)
         observations = evidence.observations(task.path, code) if evidence else None
         findings = tuple(engine.find(code, task.path, project, task.settings, observations))
-        if findings and project.parsed_size > _TREE_BUDGET:
+        texts, trees = project.footprint if findings else (0, 0)
+        if trees > max(_MEMORY - texts, _MEMORY_FOR_TREES):
             project.forget_trees()
             gc.collect()
         is_stale = bool(evidence and evidence.is_stale(task.path, code))

@@ -69,6 +69,12 @@ class Operation(NamedTuple):
 
 
 def operation(call: ast.Call) -> Operation:
+    # Kept on the node, so that it lives exactly as long as the tree.
+    known: Operation | None = vars(call).get("operation")
+    return known or vars(call).setdefault("operation", _operation(call))
+
+
+def _operation(call: ast.Call) -> Operation:
     imported = spelled_import(call.func)
     name = imported.rpartition(".")[2] or syntax.last_name(call.func)
     if not imported and isinstance(call.func, ast.Attribute):

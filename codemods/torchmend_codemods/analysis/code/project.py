@@ -13,8 +13,10 @@ from torchmend_codemods.analysis.code.words import find_use
 from torchmend_codemods.documents import read_document, source_files
 from torchmend_codemods.errors import SourceError
 
+_TREE_BYTES_PER_CHARACTER = 40
 _ROOT_MARKERS = (".git", ".hg", "pyproject.toml", "setup.py", "setup.cfg")
 _IMPORT = re.compile(r"import\b[ \t]*(\([^)]*|(?:[^\r\n#;\\]|\\\r?\n)*)")
+_QUOTED = re.compile(r"""["'](\w+)["']""")
 _FROM = re.compile(r"\s*(?:from\s+([\w.]+)\s*)?")
 _NAME = re.compile(r"(?:^|[(,\r\n])\s*([\w.]+|\*)")
 
@@ -44,6 +46,7 @@ class Project:
 
     def __init__(self, root: str | None = None) -> None:
         self.root = root
+        self._text_size = 0
         self._texts: dict[str, str] = {}
         self._modules: dict[str, Module | None] = {}
         self._located: dict[tuple[str, str], str | None] = {}
@@ -52,13 +55,14 @@ class Project:
         self._mentions: dict[tuple[str, str], bool] = {}
         self._imports: dict[str, list[str]] = {}
         self._search_paths: dict[str, list[str]] = {}
+        self._quoted: dict[str, set[str]] = {}
         self._listings: dict[str, set[str]] = {}
         self._matches: dict[tuple[str, tuple[str, ...]], bool] = {}
 
     def text(self, path: str) -> str:
         if path not in self._texts:
             try:
-                self._texts[path] = read_document(path).code
+                self.remember(path, read_document(path).code)
             except SourceError:
                 # Reported where the file itself is processed; as evidence it shows nothing.
                 self._texts[path] = ""
@@ -66,6 +70,7 @@ class Project:
 
     def remember(self, path: str, text: str) -> None:
         """Take a file's code from a caller that has read it anyway."""
+        self._text_size += len(text) * (path not in self._texts)
         self._texts[path] = text
 
     def matches(self, path: str, patterns: tuple[str, ...]) -> bool:
@@ -91,8 +96,10 @@ class Project:
         return self._modules[path]
 
     @property
-    def parsed_size(self) -> int:
-        return sum(module.outline.parsed_size for module in self._modules.values() if module)
+    def footprint(self) -> tuple[int, int]:
+        """Roughly how many bytes the texts take, and how many the syntax trees."""
+        parsed = sum(module.outline.parsed_size for module in self._modules.values() if module)
+        return self._text_size, parsed * _TREE_BYTES_PER_CHARACTER
 
     def forget_trees(self) -> None:
         self._modules.clear()
@@ -174,6 +181,11 @@ class Project:
                         sources.append(file)
             self._users[path, name] = sorted(found - {path})
         return self._users[path, name]
+
+    def quoted_names(self, path: str) -> set[str]:
+        if path not in self._quoted:
+            self._quoted[path] = set(_QUOTED.findall(self.text(path)))
+        return self._quoted[path]
 
     def mentions(self, path: str, word: str) -> bool:
         """Whether the file has the name, or the `.attribute`, other than where it defines it."""

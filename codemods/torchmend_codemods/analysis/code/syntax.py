@@ -12,6 +12,7 @@ DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 DISPLAYS = (ast.List, ast.Tuple, ast.Set)
+_SCOPES = (*DEFINITIONS, ast.Module)
 _JUMPS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 
 parent: Callable[[ast.AST], ast.AST] = attrgetter("parent")
@@ -39,7 +40,7 @@ def in_block(block: list[ast.stmt], node: ast.AST) -> bool:
 def ancestors(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes around `node`, innermost first, within its function, class or module."""
     node = parent(node)
-    while not isinstance(node, (*DEFINITIONS, ast.Module)):
+    while not isinstance(node, _SCOPES):
         yield node
         node = parent(node)
 
@@ -92,10 +93,11 @@ def loops_around(node: ast.AST) -> list[ast.AST]:
 
 def can_follow(first: ast.AST, later: ast.AST) -> bool:
     """Whether `later` can run after `first` without a loop going round."""
-    for outer in ancestors(first):
+    outer, then = first, begin(later)
+    while not isinstance(outer := parent(outer), _SCOPES):
         if isinstance(outer, ast.If):
-            if contains(outer, later):
-                return not (in_block(outer.body, first) and in_block(outer.orelse, later))
+            if begin(outer) <= then <= finish(outer):
+                return not (in_block(outer.orelse, later) and in_block(outer.body, first))
             arm = outer.body if in_block(outer.body, first) else outer.orelse
             if in_block(arm, first) and isinstance(arm[-1], (ast.Return, ast.Raise)):
                 return False

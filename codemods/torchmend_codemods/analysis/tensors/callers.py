@@ -53,10 +53,10 @@ class Callers:
         """The calls that are given a method's name, near code that calls `getattr`."""
         if method.owner is None or "_" not in method.name.strip("_"):
             return
-        quoted = (f'"{method.name}"', f"'{method.name}'")
         for path in self._dispatchers(method.owner):
-            is_named = any(each in self._project.text(path) for each in quoted)
-            if is_named and (module := self._project.module(path)):
+            if method.name in self._project.quoted_names(path) and (
+                module := self._project.module(path)
+            ):
                 calls = (c for scope in module.scopes_with(method.name) for c in scope.index.calls)
                 named = (call for call in calls if method.name in map(syntax.literal, call.args))
                 yield from (call for call in named if syntax.last_name(call.func) != "hasattr")
