@@ -32,8 +32,10 @@ def run(output: str, sources: tuple[str, ...], command: tuple[str, ...]) -> int:
         find_root(os.path.abspath(folder)) for folder in (*scripts, *sources, ".")
     )
     with tempfile.TemporaryDirectory(prefix="torchmend-", ignore_cleanup_errors=True) as folder:
-        session = Session(folder, roots)
-        status = _run(command, session.environment())
+        session = Session(folder)
+        process = _start(command, session.environment())
+        session.plan(roots)
+        status = process.wait()
         evidence = _earlier(output)
         ran, total = session.collect(evidence)
     try:
@@ -49,7 +51,7 @@ def _earlier(output: str) -> Evidence:
     return load([output] if os.path.exists(output) and os.path.getsize(output) else [])
 
 
-def _run(command: tuple[str, ...], environment: dict[str, str]) -> int:
+def _start(command: tuple[str, ...], environment: dict[str, str]) -> subprocess.Popen[bytes]:
     try:
         process = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
@@ -57,4 +59,4 @@ def _run(command: tuple[str, ...], environment: dict[str, str]) -> int:
     # Ctrl-C reaches the command by itself, and what it recorded until then is kept.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
-    return process.wait()
+    return process

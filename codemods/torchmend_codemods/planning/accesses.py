@@ -9,7 +9,7 @@ from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.aliases.uses import Effect, Use
 from torchmend_codemods.analysis.code import syntax
 from torchmend_codemods.analysis.code.operations import alias_chain, detaches, next_step, step_name
-from torchmend_codemods.analysis.code.scopes import scope_of
+from torchmend_codemods.analysis.code.scopes import Scope, scope_of
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.causes import Obstacle
@@ -74,7 +74,7 @@ def read(facts: Facts, site: Site, guarded: ast.stmt | None = None) -> list[Edit
     if _is_detached_anyway(facts, node):
         return [dropped(node)]
     uses = facts.uses.of(node)
-    if not uses or not all(_sees_no_rebinding(site, use) for use in uses):
+    if not uses or not all(_sees_no_rebinding(facts, site, use) for use in uses):
         return [detached(node)]
     if all(use.effect in _NEEDS_NO_DETACH for use in uses) and _is_unconverted(site, uses):
         return [dropped(node)]
@@ -110,14 +110,20 @@ def _is_unconverted(site: Site, uses: list[Use]) -> bool:
     )
 
 
-def _sees_no_rebinding(site: Site, use: Use) -> bool:
+def _sees_no_rebinding(facts: Facts, site: Site, use: Use) -> bool:
     """Whether the alias and the tensor still share their storage at `use`."""
     if syntax.statement_of(use.node) is site.statement:
         return True
-    index = scope_of(site.node).index
-    assigns = any(not syntax.is_load(node) for node in index.attributes.get("data", ()))
-    reshapes = not vocab.RESHAPES.isdisjoint(index.attributes)
-    return scope_of(use.node) is scope_of(site.node) and not assigns and not reshapes
+    scope = scope_of(site.node)
+    return scope_of(use.node) is scope and not facts.once(
+        ("rebinds", scope), lambda: _rebinds(scope)
+    )
+
+
+def _rebinds(scope: Scope) -> bool:
+    attributes = scope.index.attributes
+    assigns = not all(map(syntax.is_load, attributes.get("data", ())))
+    return assigns or not vocab.RESHAPES.isdisjoint(attributes)
 
 
 def _is_operand(use: Use, guarded: ast.stmt | None) -> bool:

@@ -35,17 +35,23 @@ class _Point(NamedTuple):
 
 
 class Session:
-    def __init__(self, folder: str, roots: Iterable[str]) -> None:
+    def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         self._sources: dict[str, tuple[Recorded, list[_Point]]] = {}
-        for root in roots:
-            self._sources.update(_plan(root))
         hidden = shutil.ignore_patterns("__pycache__", "sitecustomize.py")
         shutil.copytree(_RECORDER, self._folder / "_torchmend_recorder", ignore=hidden)
         shutil.copy(_RECORDER / "sitecustomize.py", self._folder)
-        files = {path: points for path, (_, points) in self._sources.items()}
-        plan = {"signs": [sign.value for sign in Sign], "files": files}
-        (self._folder / "plan.json").write_text(json.dumps(plan))
+
+    def plan(self, roots: Iterable[str]) -> None:
+        """Tell the recorder where the sites are. It waits for this, so the command can run."""
+        try:
+            for root in roots:
+                self._sources.update(_plan(root))
+        finally:
+            files = {path: points for path, (_, points) in self._sources.items()}
+            draft = self._folder / "draft.json"
+            draft.write_text(json.dumps({"signs": [sign.value for sign in Sign], "files": files}))
+            draft.rename(self._folder / "plan.json")
 
     def environment(self) -> dict[str, str]:
         """The environment in which every Python process records."""

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
 
 from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.aliases.uses import Effect, Use, Uses
@@ -29,12 +32,39 @@ from torchmend_codemods.analysis.tensors.values import Kind, Role, Value, may_al
 _SIGNS = (
     *(r"\.data\b", r"detach\(", r"state_dict\(", r"\.numpy\(", r"\.set_\(", r"parameters\("),
     *(r"Parameter\(", r"Variable\(", r"\.weight\b", r"\.bias\b", r"\.grad\b", r"buffers\("),
+    r"requires_grad",
 )
 _CANDIDATES = re.compile("|".join(_SIGNS))
 _FOREVER = 1 << 62
 _MAKES_ALIAS = (
     vocab.VIEWS | vocab.SPLITS | {"data", "detach", "numpy", "reshape", "flatten", "Variable"}
 )
+
+
+class _Alias(NamedTuple):
+    node: ast.expr
+    tensor: Value
+    last_use: int
+
+
+class _Aliases:
+    """Aliases in source order. Those of a tensor that is made in one known place are indexed."""
+
+    def __init__(self, aliases: Iterable[tuple[ast.expr, Value, int]]) -> None:
+        self.all = sorted(map(_Alias._make, aliases), key=lambda alias: begin(alias.node))
+        self._general: list[_Alias] = []
+        self._by_origin: dict[ast.expr, list[_Alias]] = defaultdict(list)
+        for alias in self.all:
+            is_pinned = alias.tensor.role in (Role.CREATED, Role.COMPUTED) and alias.tensor.origins
+            for origin in alias.tensor.origins if is_pinned else ():
+                self._by_origin[origin].append(alias)
+            self._general += [] if is_pinned else [alias]
+
+    def that_may_be(self, tensor: Value) -> Iterable[_Alias]:
+        if not tensor.origins and tensor.role not in (Role.PARAMETER, Role.BUFFER, Role.GRADIENT):
+            return self.all
+        origins = sorted(tensor.origins, key=begin)
+        return chain(*(self._by_origin.get(origin, ()) for origin in origins), self._general)
 
 
 class Holders:
@@ -48,8 +78,8 @@ class Holders:
     ) -> None:
         self._project, self._features, self._inference = project, features, inference
         self._uses, self._layouts = uses, layouts
-        self._elsewhere: dict[tuple[Module, Scope, Value], ast.expr | None] = {}
-        self._lasting: dict[Scope, list[tuple[ast.expr, Value, int]]] = {}
+        self._kept: dict[Module, _Aliases] = {}
+        self._lasting: dict[Scope, _Aliases] = {}
 
     def holder(self, tensor: ast.expr) -> ast.expr | None:
         """An expression that keeps the storage that `tensor` has when it is assigned."""
@@ -60,7 +90,7 @@ class Holders:
         is_new = built is not None and self._inference.value(built.call).scope is None
         # The next round or the next call finds what this one keeps.
         outlives = not is_new and scope.is_function and self._is_shared(tensor)
-        for node, held, last_use in self._lasting_aliases(scope):
+        for node, held, last_use in self._lasting_aliases(scope).that_may_be(value):
             is_earlier = begin(node) < begin(statement)
             comes_again = outlives or any(syntax.contains(loop, node) for loop in loops)
             if not is_earlier and not (comes_again and last_use == _FOREVER):
@@ -73,10 +103,9 @@ class Holders:
             return None
         for path in self._features.files_with(scope, _SIGNS):
             module = self._project.module(path)
-            if module and (module, scope, value) not in self._elsewhere:
-                self._elsewhere[module, scope, value] = self._holder_in(module, scope, value)
-            if module and (node_elsewhere := self._elsewhere[module, scope, value]):
-                return node_elsewhere
+            for node, held, _ in self._kept_in(module).that_may_be(value) if module else ():
+                if scope_of(node) is not scope and may_alias(value, held):
+                    return node
         return None
 
     def _is_shared(self, tensor: ast.expr) -> bool:
@@ -130,21 +159,18 @@ class Holders:
                     return False
         return True
 
-    def _holder_in(self, module: Module, own: Scope, value: Value) -> ast.expr | None:
-        scopes = list(module.scopes_matching(_CANDIDATES))
-        if value.origins:
-            scopes += [scope_of(o) for o in value.origins if scope_of(o).module is module]
-        for scope in sorted(set(scopes) - {own}, key=lambda s: getattr(s.node, "lineno", 0)):
-            for node, held, last_use in self._lasting_aliases(scope):
-                if may_alias(value, held) and _spans_a_call(node, last_use):
-                    return node
-        return None
+    def _kept_in(self, module: Module) -> _Aliases:
+        """The module's aliases that are held while other code runs."""
+        if module not in self._kept:
+            scopes = module.scopes_matching(_CANDIDATES)
+            found = (alias for scope in scopes for alias in self._lasting_aliases(scope).all)
+            self._kept[module] = _Aliases(a for a in found if _spans_a_call(a.node, a.last_use))
+        return self._kept[module]
 
-    def _lasting_aliases(self, scope: Scope) -> list[tuple[ast.expr, Value, int]]:
-        """The scope's aliases that outlive their statement: each with its tensor and last use."""
+    def _lasting_aliases(self, scope: Scope) -> _Aliases:
+        """The scope's aliases that outlive their statement."""
         if scope not in self._lasting:
-            found = [*self._aliases(scope), *self._shared(scope)]
-            self._lasting[scope] = sorted(found, key=lambda each: begin(each[0]))
+            self._lasting[scope] = _Aliases([*self._aliases(scope), *self._shared(scope)])
         return self._lasting[scope]
 
     def _aliases(self, scope: Scope) -> Iterator[tuple[ast.expr, Value, int]]:

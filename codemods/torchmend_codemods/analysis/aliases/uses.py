@@ -63,10 +63,11 @@ class Uses:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
         self._known: dict[ast.expr, list[Use]] = {}
+        self._readers: dict[Binding, list[ast.expr]] = {}
 
     def of(self, node: ast.expr, wrapped: int = 0) -> list[Use]:
         if node not in self._known:
-            self._known[node] = _Walk(self._inference).run(_Flow(node, wrapped))
+            self._known[node] = _Walk(self._inference, self._readers).run(_Flow(node, wrapped))
         return self._known[node]
 
     def effects(self, node: ast.expr) -> set[Effect]:
@@ -74,8 +75,8 @@ class Uses:
 
 
 class _Walk:
-    def __init__(self, inference: Inference) -> None:
-        self._inference = inference
+    def __init__(self, inference: Inference, readers: dict[Binding, list[ast.expr]]) -> None:
+        self._inference, self._readers = inference, readers
         self._found: list[Use] = []
         self._pending: list[_Flow] = []
 
@@ -272,11 +273,18 @@ class _Walk:
         )
         if not (is_local and bindings):
             self._note(Effect.KEPT, flow)
-        for binding in bindings or ([Binding(container)] if syntax.dotted(container) else []):
+        for binding in bindings:
             self._follow(flow, binding)
+        if not bindings and isinstance(container, ast.Attribute):
+            for store in scope_of(container).module.stores(container.attr)[:1]:
+                self._follow(flow, binding_at(store))
 
     def _follow(self, flow: _Flow, binding: Binding) -> None:
-        self._pending += [flow.to(use) for use in uses_of(binding)[: _MAX_STEPS + 2]]
+        if binding not in self._readers:
+            # Adding to a list does nothing to what is in it.
+            uses = (use for use in uses_of(binding) if syntax.member_of(use) != "append")
+            self._readers[binding] = list(uses)[: _MAX_STEPS + 2]
+        self._pending += map(flow.to, self._readers[binding])
 
     def _returned(self, flow: _Flow) -> None:
         function = scope_of(flow.node)

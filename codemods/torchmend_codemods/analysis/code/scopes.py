@@ -34,6 +34,7 @@ class Scope:
         self.is_function = isinstance(node, syntax.FUNCTIONS)
         self.is_class = isinstance(node, ast.ClassDef)
         self._occurrences: dict[str, list[ast.AST]] = {}
+        self._loads: dict[str, list[ast.expr]] = {}
         self._grouped: set[str] = set()
         self._bindings: dict[str, list[Binding]] = {}
         self._reaching: dict[ast.AST, list[Binding]] = {}
@@ -116,8 +117,10 @@ class Scope:
         return self._occurrences.get(key, [])
 
     def loads(self, key: str) -> list[ast.expr]:
-        nodes = self.occurrences(key)
-        return [node for node in nodes if isinstance(node, ast.expr) and syntax.is_load(node)]
+        if key not in self._loads:
+            nodes = filter(syntax.is_load, self.occurrences(key))
+            self._loads[key] = [node for node in nodes if isinstance(node, ast.expr)]
+        return self._loads[key]
 
     def bindings(self, key: str) -> list[Binding]:
         if key not in self._bindings:

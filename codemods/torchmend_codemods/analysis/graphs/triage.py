@@ -22,6 +22,7 @@ _MAX_CALL_DEPTH = 2
 class Triage:
     def __init__(self, inference: Inference, features: Features) -> None:
         self._inference, self._features = inference, features
+        self._may_hold: dict[tuple[Scope, str], bool] = {}
         self._runs_networks: dict[Scope, bool] = {}
         self._backward_names: dict[Module, set[str]] = {}
 
@@ -30,7 +31,10 @@ class Triage:
         name, _, rest = spelling.partition(".")
         if name == scope.self_name:
             name = f"{name}.{rest.partition('.')[0]}"
-        return self._has_pass(scope) or any(map(_feeds_result, scope.loads(name)))
+        if (scope, name) not in self._may_hold:
+            found = self._has_pass(scope) or any(map(_feeds_result, scope.loads(name)))
+            self._may_hold[scope, name] = found
+        return self._may_hold[scope, name]
 
     def backward_function(self, call: ast.Call) -> Scope | None:
         """The project's function that `call` runs, if that may run a backward pass."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from bisect import bisect_left
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import vocabulary as vocab
@@ -47,10 +48,10 @@ def _stays_private(binding: Binding, node: ast.expr) -> bool:
     scope, key = scope_of(node), dotted(binding.node)
     if len(getattr(syntax.parent(binding.node), "targets", ())) > 1:
         return False
-    uses = scope.readers(binding)
-    if "." in key:
-        uses = [*uses, *scope.loads(key.partition(".")[0])]
-    earlier = [use for use in uses if binding.when <= begin(use) < until]
+    earlier: list[ast.expr] = []
+    for uses in (scope.readers(binding), scope.loads(key.partition(".")[0]) if "." in key else []):
+        first, last = (bisect_left(uses, at, key=begin) for at in (binding.when, until))
+        earlier += uses[first : min(last, first + _MAX_USES + 1)]
     return len(earlier) <= _MAX_USES and all(map(_keeps_private, earlier))
 
 

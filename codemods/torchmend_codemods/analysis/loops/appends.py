@@ -36,12 +36,13 @@ class Appends:
         whole, access = self.layout(placeholder), placeholder.accesses[0]
         trips = placeholder.counter.trips(self._layouts.sizes)
         iterated = placeholder.counter.source
-        lists = (node for node in ast.walk(iterated) if syntax.dotted(node)) if iterated else ()
-        scope = scope_of(access.node)
-        uses = (use for node in lists for use in scope.loads(syntax.dotted(node)))
-        later = (use for use in uses if begin(use) > placeholder.binding.when)
-        if any(syntax.member_of(use) in _RESIZES_LIST for use in later):
-            return False
+        named = {syntax.dotted(node) for node in ast.walk(iterated)} - {""} if iterated else set()
+        index = scope_of(access.node).index
+        for name in named - {"range", "enumerate", "len"}:
+            keys = (f"{name}.{method}" for method in _RESIZES_LIST if method in index.attributes)
+            calls = (scope_of(access.node).loads(key)[-1:] for key in keys)
+            if any(begin(last) > placeholder.binding.when for found in calls for last in found):
+                return False
         return trips == shapes.size_at(whole.shape, access.dim)
 
     def layout(self, placeholder: Placeholder) -> shapes.Layout:

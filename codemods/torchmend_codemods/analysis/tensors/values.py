@@ -188,4 +188,4 @@ def _is_made(tensor: Value) -> bool:
 
 def _are_tied(origins: frozenset[ast.expr]) -> bool:
     modules = {scope_of(origin).module for origin in origins}
-    return any(_TIED.search(module.source.text) for module in modules)
+    return any(module.scopes_matching(_TIED) for module in modules)

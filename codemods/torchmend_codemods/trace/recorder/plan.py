@@ -5,8 +5,11 @@ from __future__ import annotations
 import dis
 import json
 import os
+import time
 from types import CodeType
 from typing import Any, NamedTuple
+
+_PATIENCE = 300  # Seconds.
 
 
 class Site(NamedTuple):
@@ -58,7 +61,11 @@ class Code:
 
 class Plan:
     def __init__(self, folder: str) -> None:
-        with open(os.path.join(folder, "plan.json")) as file:
+        path, deadline = os.path.join(folder, "plan.json"), time.monotonic() + _PATIENCE
+        # torchmend reads the project while this process imports torch.
+        while not os.path.exists(path) and os.path.isdir(folder) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        with open(path) as file:
             plan = json.load(file)
         self.signs: list[str] = plan["signs"]
         self.size = 0

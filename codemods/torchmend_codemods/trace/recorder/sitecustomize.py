@@ -30,9 +30,11 @@ class _AfterTorch:
 
         def load_and_record(torch: Any) -> None:
             load(torch)
-            with contextlib.suppress(ValueError):
+            if self in sys.meta_path:
                 sys.meta_path.remove(self)
-                importlib.import_module("_torchmend_recorder.recording").start(torch, _FOLDER)
+                # A worker that outlives the traced command finds the folder gone.
+                with contextlib.suppress(ImportError, FileNotFoundError):
+                    importlib.import_module("_torchmend_recorder.recording").start(torch, _FOLDER)
 
         spec.loader.exec_module = load_and_record
         return spec
