@@ -8,6 +8,7 @@ import traceback
 import warnings
 
 import torch
+import torch._dynamo  # Optimizers import it lazily; load it once, before forking.
 
 torch.set_num_threads(1)
 

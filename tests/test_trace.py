@@ -22,7 +22,7 @@ def main():
 )
 # One interpreter imports torch once, and forks for each program.
 EACH = """
-import os, runpy, sys, torch
+import os, runpy, sys, torch, torch._dynamo
 for folder in sys.argv[1:]:
     if os.fork() == 0:
         sys.path.insert(0, folder)
