@@ -65,10 +65,12 @@ class Tensors:
         )
 
     def holder_count(self, reference: Any) -> int:
-        """The holders of a weakly referenced storage; unlimited if numpy has borrowed it."""
+        """The holders of a weakly referenced storage; unlimited where they cannot be counted."""
         storage = self.torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
         if storage is None:
             return 0
+        if not hasattr(self.torch._C, "_storage_Use_Count"):
+            return sys.maxsize
         count: int = self.torch._C._storage_Use_Count(storage._cdata) - 1
         return count if storage.resizable() else sys.maxsize
 

@@ -55,7 +55,7 @@ class _Sharing:
 
     def _end(self, watches: Watches) -> None:
         if watches.sharing.pop(self.storage, None):
-            self.look(watches)
+            watches.look_at(self)
 
 
 class Watches:
@@ -106,10 +106,17 @@ class Watches:
         lasting, self._lasting = self._lasting, []
         self._lasting += self._look(lasting)[-2000:]
         for watch in list(self.sharing.values()):
-            watch.look(self)
+            self.look_at(watch)
         self.sharing.clear()
+
+    def look_at(self, watch: _Alias | _Sharing) -> None:
+        try:
+            watch.look(self)
+        except Exception:
+            # This runs inside the user's code, which must not see the recorder fail.
+            self.ledger.mark(watch.sites, "subclass")
 
     def _look(self, aliases: list[_Alias]) -> list[_Alias]:
         for alias in aliases:
-            alias.look(self)
+            self.look_at(alias)
         return [alias for alias in aliases if alias.alive() is not None]
