@@ -70,7 +70,8 @@ def in_own_process(check):
 
     process = context.Process(target=run)
     process.start()
-    process.join()
-    assert not failures.empty(), "the program crashed"
+    process.join(120)
+    process.kill()
+    assert not failures.empty(), "the program crashed or hung"
     failure = failures.get()
     assert not failure, failure

@@ -244,6 +244,7 @@ for _ in range(2):
     model.zero_grad()
     model(torch.full((1, 3), dist.get_rank() + 1.0)).sum().backward()
     assert model.module.weight.grad.eq(1.5).all()
+del model
 dist.destroy_process_group()
 """
     write(tmp_path, {"main.py": source})
