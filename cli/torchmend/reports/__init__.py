@@ -40,11 +40,12 @@ class Report(NamedTuple):
     unlisted: int  # Unknown receivers that are only counted.
 
     def groups(self) -> list[tuple[str, list[Entry]]]:
-        """The entries by cause: default fixes, which have none, and then the largest first."""
+        """The entries under a title for each cause: default fixes, then the largest first."""
         groups = defaultdict(list)
         for entry in self.entries:
             groups[entry.finding.cause].append(entry)
-        return sorted(groups.items(), key=lambda group: (bool(group[0]), -len(group[1]), group[0]))
+        causes = sorted(groups, key=lambda cause: (bool(cause), -len(groups[cause]), cause))
+        return [(c[:1].upper() + c[1:] or "Fixed by default", groups[c]) for c in causes]
 
 
 def entries(results: Iterable[Result]) -> list[Entry]:

@@ -23,8 +23,7 @@ def render(report: Report) -> str:
         lines += ["", "| Safety | Sites |", "|---|--:|"]
         lines += [f"| {level.value} | {levels[level]} |" for level in Safety if levels[level]]
     groups = report.groups()
-    for cause, group in groups:
-        title = cause[:1].upper() + cause[1:] or "Fixed by default"
+    for title, group in groups:
         lines += ["", f"### {title} ({len(group)})", "", group[0].finding.advice, ""]
         lines += ["<details><summary>Sites</summary>", "", *_items(group, _BUDGET // len(groups))]
         lines += ["", "</details>"]

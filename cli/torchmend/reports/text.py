@@ -11,8 +11,7 @@ from torchmend.terminal import SAFETY_COLORS, count, printable
 def render(report: Report) -> str:
     badges = {level: style(f"[{level.value}]", fg=color) for level, color in SAFETY_COLORS.items()}
     lines = []
-    for cause, group in report.groups():
-        title = cause[:1].upper() + cause[1:] or "Fixed by default"
+    for title, group in report.groups():
         lines.append(style(f"{title}: {count(len(group), 'site')}", bold=True))
         assumptions = dict.fromkeys(entry.assumption for entry in group if entry.assumption)
         lines += [f"  --unsafe assumes that {assumption}." for assumption in assumptions]

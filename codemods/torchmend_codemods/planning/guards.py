@@ -47,6 +47,11 @@ def runs_without_grad(facts: Facts, node: ast.AST) -> bool:
     return not is_deferred and bool(decoration(facts, scope_of(node)))
 
 
+def can_guard(facts: Facts, statement: ast.stmt) -> bool:
+    """Whether `no_grad` takes away no graph that the statement's calls may need."""
+    return runs_without_grad(facts, statement) or facts.grad_mode.can_turn_off(statement)
+
+
 def no_grad(facts: Facts, statement: ast.stmt) -> list[Edit]:
     if runs_without_grad(facts, statement):
         return decoration(facts, scope_of(statement))

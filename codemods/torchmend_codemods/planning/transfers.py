@@ -71,11 +71,17 @@ def against_set(facts: Facts, site: Site, value: ast.expr, intent: Intent) -> Ob
     return against_rebinding(facts, site, cause) or _special(facts, tensor)
 
 
+def breaks_compiled_graph(facts: Facts, tensor: ast.expr) -> Obstacle | None:
+    if compiled := facts.specials.compiled_at(tensor):
+        return Obstacle(Cause.TRANSFORMED, f"`set_` breaks the graph of {cite(compiled)}")
+    return None
+
+
 def against_rebinding(facts: Facts, site: Site, cause: Cause) -> Obstacle | None:
     """What speaks against `set_` on the site's tensor, whatever the value."""
     tensor, seen = site.receiver, signs(facts, site.node)
-    if compiled := facts.specials.compiled_at(tensor):
-        return Obstacle(Cause.TRANSFORMED, f"`set_` breaks the graph of {cite(compiled)}")
+    if compiled := breaks_compiled_graph(facts, tensor):
+        return compiled
     if seen is None and facts.holders.may_be_view(tensor):
         return Obstacle(cause, f"{quote(tensor)} may be a view, whose gradient `set_` misroutes")
     if seen and Sign.ACCUMULATOR_HELD in seen:

@@ -165,9 +165,7 @@ def _rewrite(facts: Facts, head: Site, chosen: list[tuple[Site, Method]]) -> lis
     assert isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value
     is_simple = getattr(statement, "targets", [head.node]) == [head.node]
     calls_in_target = any(isinstance(node, ast.Call) for node in ast.walk(head.receiver))
-    can_guard = guards.runs_without_grad(facts, statement) or facts.grad_mode.can_turn_off(
-        statement
-    )
+    can_guard = guards.can_guard(facts, statement)
     if is_simple and can_guard and not (calls_in_target and "(" in source.code(statement.value)):
         operator = source.end(head.receiver), source.start(statement.value)
         call = ToCall(source.start(statement), source.end(statement), f"{chosen[0][1]}_", operator)

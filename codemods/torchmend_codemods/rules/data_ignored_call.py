@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis.code.operations import step_name
 from torchmend_codemods.analysis.code.scopes import scope_of
-from torchmend_codemods.analysis.code.wording import cite, quote
+from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.layouts.construction import just_built
 from torchmend_codemods.analysis.sites import Form, Site
@@ -17,7 +17,7 @@ from torchmend_codemods.analysis.vocabulary import RESHAPES
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Change, Edit
 from torchmend_codemods.findings import Finding, Safety
-from torchmend_codemods.planning import accesses, guards, reports
+from torchmend_codemods.planning import accesses, guards, reports, transfers
 from torchmend_codemods.rules import Rule
 
 _RESIZES = ("resize_", "resize_as_")
@@ -52,14 +52,11 @@ def _rewrite(facts: Facts, site: Site) -> list[Edit]:
 def _obstacle(facts: Facts, site: Site) -> Obstacle | None:
     tensor, statement = site.receiver, site.statement
     repeats_call = _resizes(facts, site) and any(isinstance(n, ast.Call) for n in ast.walk(tensor))
-    can_guard = guards.runs_without_grad(facts, statement) or facts.grad_mode.can_turn_off(
-        statement
-    )
-    if repeats_call or not can_guard:
+    if repeats_call or not guards.can_guard(facts, statement):
         detail = "the statement calls code that may need autograd; give its result a name first"
         return Obstacle(Cause.NO_EQUIVALENT, detail, True)
-    if compiled := facts.specials.compiled_at(tensor):
-        return Obstacle(Cause.TRANSFORMED, f"`set_` breaks the graph of {cite(compiled)}")
+    if compiled := transfers.breaks_compiled_graph(facts, tensor):
+        return compiled
     value = facts.inference.value(tensor).innermost()
     if value.is_view:
         return Obstacle(Cause.RESIZING, f"{quote(tensor)} is a view")

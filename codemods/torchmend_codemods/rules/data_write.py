@@ -96,8 +96,7 @@ def _can_guard(facts: Facts, site: Site) -> bool:
         return False
     if facts.liveness.of_write(site.node, site.receiver).in_forward:
         return False
-    statement = site.statement
-    return guards.runs_without_grad(facts, statement) or facts.grad_mode.can_turn_off(statement)
+    return guards.can_guard(facts, site.statement)
 
 
 def _needs_no_guard(facts: Facts, site: Site) -> bool:

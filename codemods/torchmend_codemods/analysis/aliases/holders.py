@@ -21,7 +21,7 @@ from torchmend_codemods.analysis.code.operations import (
 )
 from torchmend_codemods.analysis.code.project import Project
 from torchmend_codemods.analysis.code.scopes import Module, Scope, definitions, scope_of
-from torchmend_codemods.analysis.code.syntax import begin, finish, parent, statement_of
+from torchmend_codemods.analysis.code.syntax import begin, finish, statement_of
 from torchmend_codemods.analysis.layouts.construction import just_built
 from torchmend_codemods.analysis.layouts.layouts import Layouts
 from torchmend_codemods.analysis.tensors.features import Features
@@ -35,7 +35,6 @@ _SIGNS = (
     r"requires_grad",
 )
 _CANDIDATES = re.compile("|".join(_SIGNS))
-_FOREVER = 1 << 62
 _MAKES_ALIAS = (
     vocab.VIEWS | vocab.SPLITS | {"data", "detach", "numpy", "reshape", "flatten", "Variable"}
 )
@@ -93,7 +92,7 @@ class Holders:
         for node, held, last_use in self._lasting_aliases(scope).that_may_be(value):
             is_earlier = begin(node) < begin(statement)
             comes_again = outlives or any(syntax.contains(loop, node) for loop in loops)
-            if not is_earlier and not (comes_again and last_use == _FOREVER):
+            if not is_earlier and not (comes_again and last_use == syntax.FOREVER):
                 continue
             around = [loop for loop in loops if not syntax.contains(loop, node)]
             if last_use >= (begin(around[-1]) if around else finish(statement)):
@@ -148,7 +147,7 @@ class Holders:
                 return False
             if syntax.loops_around(binding.node) != syntax.loops_around(value):
                 return False
-            if len(getattr(parent(binding.node), "targets", ())) > 1:
+            if binding.is_chained:
                 return False
             for use in self._uses.of(source):
                 later = scope_of(use.node) is scope and begin(use.node) >= finish(statement)
@@ -212,7 +211,7 @@ class Holders:
         statement = statement_of(alias)
         uses = [use for use in self._uses.of(alias, wrapped) if use.effect is not Effect.MEASURED]
         if any(self._keeps(use) for use in uses):
-            return _FOREVER
+            return syntax.FOREVER
         own = (use.node for use in uses if scope_of(use.node) is scope_of(alias))
         return max((begin(node) for node in own if statement_of(node) is not statement), default=0)
 
@@ -241,15 +240,15 @@ class Holders:
                 if not self.is_owned(op.subject):
                     yield from self._both(op.call, op.call, op.subject)
             elif op.name == "vector_to_parameters" or op.keyword("assign"):
-                yield op.call, Value(Kind.NETWORK), _FOREVER
+                yield op.call, Value(Kind.NETWORK), syntax.FOREVER
 
     def _both(
         self, node: ast.expr, taker: ast.expr, giver: ast.expr
     ) -> Iterator[tuple[ast.expr, Value, int]]:
         if (taken := self._inference.value(taker).innermost()).kind is not Kind.OBJECT:
-            yield node, taken, _FOREVER
+            yield node, taken, syntax.FOREVER
         if (given := self._inference.value(giver).innermost()).kind is Kind.TENSOR:
-            yield node, given, _FOREVER
+            yield node, given, syntax.FOREVER
 
 
 def _parts(scope: Scope) -> Iterator[tuple[ast.expr, ast.expr, int]]:
@@ -274,7 +273,7 @@ def _is_consumed(given: ast.expr) -> bool:
 
 def _spans_a_call(alias: ast.expr, last_use: int) -> bool:
     """Whether other code can run while a function holds `alias`."""
-    if last_use == _FOREVER:
+    if last_use == syntax.FOREVER:
         return True
     loops = [finish(loop) for loop in syntax.loops_around(alias)]
     calls = (c for c in scope_of(alias).index.calls if finish(alias) <= begin(c))

@@ -74,6 +74,16 @@ class Binding:
         """The expression that the name stands for, where there is exactly one."""
         return self.value if self.how is How.ASSIGNED and not self.path else None
 
+    @property
+    def is_chained(self) -> bool:
+        """Whether the value gets a second name at once, as in `a = b = value`."""
+        return len(getattr(parent(self.node), "targets", ())) > 1
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the name comes from an import, a `def` or a `class`."""
+        return self.how in (How.IMPORTED, How.DEFINED)
+
     def dominates(self, use: ast.AST) -> bool:
         """Whether the binding, which comes earlier, runs on every way to `use`."""
         if self.how is How.PARAMETER:

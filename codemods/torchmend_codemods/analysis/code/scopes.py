@@ -73,6 +73,10 @@ class Scope:
         bound = self.owner and self.parameters and "staticmethod" not in self.decorators
         return self.parameters[0].arg if bound else ""
 
+    def returned(self) -> list[ast.expr]:
+        """What the function returns or yields."""
+        return [result.value for result in self.index.results if result.value]
+
     @cached_property
     def type_tests(self) -> dict[str, list[ast.Call]]:
         """The calls that ask what a variable is, by its spelling."""

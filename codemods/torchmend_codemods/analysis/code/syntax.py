@@ -17,6 +17,8 @@ _JUMPS = (ast.Return, ast.Raise, ast.Continue, ast.Break)
 
 parent: Callable[[ast.AST], ast.AST] = attrgetter("parent")
 
+FOREVER = 1 << 62  # Later than the `begin` or `finish` of any node.
+
 
 def begin(node: Any) -> int:
     """A number that orders nodes by where they start."""

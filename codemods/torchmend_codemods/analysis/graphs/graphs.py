@@ -77,8 +77,9 @@ class Graphs:
         key = function, target, differentiated
         if key not in self._computes:
             self._computes[key] = None
-            results = (result.value for result in function.index.results if result.value)
-            steps = (Step(value, value, 0) for value in results if not grad_is_off(value))
+            steps = (
+                Step(value, value, 0) for value in function.returned() if not grad_is_off(value)
+            )
             stored = self._history.outliving(function)
             found = (self._saved_in(s, target, differentiated) for s in chain(steps, stored))
             self._computes[key] = next(filter(None, found), None)
@@ -94,7 +95,7 @@ class Graphs:
 
     def returns_result_of(self, node: ast.expr) -> bool:
         scope = scope_of(node)
-        results = [result.value for result in scope.index.results if result.value]
+        results = scope.returned()
         steps = (step.value for step, _ in self._history.unfold(results, scope))
         return any(value and syntax.contains(value, node) for value in (*results, *steps))
 
@@ -183,8 +184,7 @@ class Graphs:
         if not (call and callee and callee.kind is Kind.FUNCTION and callee.scope):
             return False
         parameter = parameter_for(node, call, callee.scope)
-        results = (result.value for result in callee.scope.index.results if result.value)
-        returned = {dotted(alias_chain(result)[-1]) for result in results}
+        returned = {dotted(alias_chain(result)[-1]) for result in callee.scope.returned()}
         is_network = self._inference.glance(node).kind is Kind.NETWORK
         return parameter is not None and parameter.arg not in returned and not is_network
 

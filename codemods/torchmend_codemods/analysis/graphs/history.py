@@ -22,7 +22,6 @@ from torchmend_codemods.analysis.vocabulary import words
 _NO_GRAPH = vocab.METADATA | vocab.NEW_METHODS | vocab.LIKE_FACTORIES | vocab.FACTORIES
 _ARITHMETIC_BUILTINS = words("sum max min abs pow")
 _OPAQUE_TO_GRAPHS = (ast.Constant, ast.Compare, ast.JoinedStr, ast.Lambda, ast.comprehension)
-_STATIC = (How.IMPORTED, How.DEFINED)
 _LISTING = words("""
     items values get pop copy parameters named_parameters buffers named_buffers modules
     named_modules children named_children state_dict train eval apply
@@ -90,7 +89,7 @@ def _call_parts(op: Operation) -> tuple[list[ast.expr], bool]:
         # The outputs of a split notice any write to their base.
         return subject, name in vocab.SPLITS
     if op.name[:1].isupper() and not syntax.dotted(op.call.func).startswith("self."):
-        if not definitions(op.call.func) or definitions(op.call.func)[0].how in _STATIC:
+        if not definitions(op.call.func) or definitions(op.call.func)[0].is_static:
             return given, False
     if op.is_torch:
         return given, True

@@ -187,8 +187,7 @@ class Liveness:
                 spelled = Target(target.value, syntax.dotted(use))
                 if self._graphs.computes_with(scope, spelled) is use:
                     return use
-        returned = (result.value for result in forward.index.results if result.value)
-        if any(self._graphs.target(value).key == target.key for value in returned):
+        if any(self._graphs.target(value).key == target.key for value in forward.returned()):
             for built in self._inference.callers.references(forward.owner, _MAX_CALLER_FILES):
                 if use_of_result := self._called_again(built):
                     return use_of_result

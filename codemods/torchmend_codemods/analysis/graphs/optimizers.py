@@ -52,7 +52,7 @@ class Optimizers:
     def _builds_graph(self, scope: Scope, closure_calls: list[ast.stmt]) -> bool:
         """Whether something that the step keeps or returns is computed from a tracked tensor."""
         index = scope.index
-        kept = [result.value for result in index.results if result.value]
+        kept = scope.returned()
         stores = [*index.item_stores, *(n for ns in index.attributes.values() for n in ns)]
         for store in stores:
             value = getattr(syntax.statement_of(store), "value", None)

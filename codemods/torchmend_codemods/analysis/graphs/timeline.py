@@ -17,7 +17,6 @@ from torchmend_codemods.analysis.graphs.history import History, Step
 from torchmend_codemods.analysis.graphs.triage import Triage
 from torchmend_codemods.analysis.vocabulary import TENSOR_METHODS
 
-_END = 1 << 62
 _BUCKET = 28  # Positions shifted by this fall into groups of 16 lines.
 
 
@@ -44,7 +43,7 @@ class Timeline:
             for step in backward.foreign:
                 start = self._made_at(step, backward.call)
                 self._add(Span(step, start, backward.call, backward.call, is_foreign=True))
-        exits: list[ast.expr] = [r.value for r in scope.index.results if r.value]
+        exits = scope.returned()
         for op in map(operation, scope.index.calls):
             if not (op.is_torch or op.builtin or op.tensor_name in TENSOR_METHODS):
                 exits += syntax.arguments(op.call)
@@ -117,7 +116,7 @@ class Timeline:
 
 def _covers(span: Span, node: ast.AST, loops: list[ast.AST]) -> bool:
     step, start, use, _, is_foreign = span
-    now, end = begin(node), begin(use) if use else _END
+    now, end = begin(node), begin(use) if use else syntax.FOREVER
     if start <= now < end:
         reached = is_foreign or syntax.can_follow(step.node, node)
         if reached and (use is None or syntax.can_follow(node, use)):

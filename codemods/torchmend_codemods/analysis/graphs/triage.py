@@ -6,7 +6,6 @@ import ast
 import re
 
 from torchmend_codemods.analysis.code import syntax
-from torchmend_codemods.analysis.code.bindings import How
 from torchmend_codemods.analysis.code.operations import operation
 from torchmend_codemods.analysis.code.scopes import Module, Scope, definitions, scope_of
 from torchmend_codemods.analysis.tensors.features import Features
@@ -14,7 +13,6 @@ from torchmend_codemods.analysis.tensors.inference import Inference
 from torchmend_codemods.analysis.tensors.values import Kind
 from torchmend_codemods.analysis.vocabulary import METADATA, PARAMETER_MEMBERS
 
-_STATIC = (How.IMPORTED, How.DEFINED)
 _BACKWARD = re.compile(r"\.backward\(")
 _MAX_CALL_DEPTH = 2
 
@@ -92,7 +90,7 @@ def _calls_variable(call: ast.Call) -> bool:
         is_held = _is_on_self(call) or call.func.attr in ("model", "module", "net")
     else:
         found = definitions(call.func)
-        is_held = not (found and found[0].how in _STATIC) and not operation(call).imported
+        is_held = not (found and found[0].is_static) and not operation(call).imported
     return is_held and bool(syntax.arguments(call))
 
 

@@ -46,7 +46,7 @@ def _stays_private(binding: Binding, node: ast.expr) -> bool:
     loops = [loop for loop in syntax.loops_around(node) if begin(loop) > binding.when]
     until = syntax.finish(loops[-1]) if loops else begin(syntax.statement_of(node))
     scope, key = scope_of(node), dotted(binding.node)
-    if len(getattr(syntax.parent(binding.node), "targets", ())) > 1:
+    if binding.is_chained:
         return False
     earlier: list[ast.expr] = []
     for uses in (scope.readers(binding), scope.loads(key.partition(".")[0]) if "." in key else []):

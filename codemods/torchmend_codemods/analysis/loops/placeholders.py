@@ -159,7 +159,7 @@ class Placeholders:
             or name in scope.index.declared_outside
         ):
             return shared(f"`{name}` is stored where other code can see it")
-        if len(getattr(parent(binding.node), "targets", ())) > 1:
+        if binding.is_chained:
             return shared(f"`{name}` is allocated under a second name at {where(binding.node)}")
         if captured := scope.captures(name):
             return shared(f"`{name}` is captured at {where(captured[0])}")
