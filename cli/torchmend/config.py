@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchmend.options import Options
 from torchmend_codemods.errors import TorchmendError, unknown_choice
-from torchmend_codemods.rules import all_rules
+from torchmend_codemods.rules import check_rule_names
 from torchmend_codemods.settings import Settings
 
 _KEYS = ("select", "ignore", "exclude", "tensors", "not-tensors")
@@ -50,8 +50,7 @@ class Configs:
 
 def _rules(given: Iterable[str]) -> frozenset[str]:
     names = frozenset(name for text in given for name in text.replace(",", " ").split())
-    for name in sorted(names - all_rules().keys()):
-        raise unknown_choice("rule", name, all_rules())
+    check_rule_names(names)
     return names
 
 

@@ -9,9 +9,8 @@ from typing import Literal, NamedTuple
 from torchmend_codemods import engine
 from torchmend_codemods.analysis.code.project import Project, find_root
 from torchmend_codemods.edits import splice
-from torchmend_codemods.errors import unknown_choice
 from torchmend_codemods.findings import Finding
-from torchmend_codemods.rules import all_rules
+from torchmend_codemods.rules import check_rule_names
 from torchmend_codemods.settings import Settings
 from torchmend_codemods.source import check_syntax
 
@@ -41,8 +40,7 @@ def migrate(
     Raises `SourceError` for source that cannot be parsed, and `TorchmendError` for an unknown rule.
     """
     settings = Settings(*map(frozenset, (select, ignore, tensors, not_tensors)))
-    for name in sorted((settings.select | settings.ignore) - all_rules().keys()):
-        raise unknown_choice("rule", name, all_rules())
+    check_rule_names(settings.select | settings.ignore)
     file = "<source>" if path is None else os.path.abspath(path)
     project = Project(None if path is None else find_root(os.path.dirname(file)))
     code = source.removeprefix(_BOM)

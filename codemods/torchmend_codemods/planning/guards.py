@@ -43,8 +43,7 @@ def runs_without_grad(facts: Facts, node: ast.AST) -> bool:
     """Whether autograd is off at `node` once its function's `decoration` is applied."""
     if grad_is_off(node):
         return True
-    is_deferred = any(isinstance(o, (ast.Lambda, ast.GeneratorExp)) for o in syntax.ancestors(node))
-    return not is_deferred and bool(decoration(facts, scope_of(node)))
+    return not syntax.is_deferred(node) and bool(decoration(facts, scope_of(node)))
 
 
 def can_guard(facts: Facts, statement: ast.stmt) -> bool:

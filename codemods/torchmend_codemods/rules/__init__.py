@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.sites import site_offsets
+from torchmend_codemods.errors import unknown_choice
 from torchmend_codemods.findings import Finding
 
 
@@ -44,3 +45,8 @@ def all_rules() -> dict[str, Rule]:
     modules = (f"{__name__}.{name[:-3]}" for name in files if name.endswith(".py"))
     rules: list[Rule] = [importlib.import_module(module).RULE for module in modules]
     return {rule.name: rule for rule in sorted(rules, key=lambda rule: rule.name)}
+
+
+def check_rule_names(names: frozenset[str]) -> None:
+    if unknown := names - all_rules().keys():
+        raise unknown_choice("rule", min(unknown), all_rules())

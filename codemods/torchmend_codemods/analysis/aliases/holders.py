@@ -26,7 +26,13 @@ from torchmend_codemods.analysis.layouts.construction import just_built
 from torchmend_codemods.analysis.layouts.layouts import Layouts
 from torchmend_codemods.analysis.tensors.features import Features
 from torchmend_codemods.analysis.tensors.inference import Inference
-from torchmend_codemods.analysis.tensors.values import Kind, Role, Value, may_alias
+from torchmend_codemods.analysis.tensors.values import (
+    OWNED_BY_NETWORK,
+    Kind,
+    Role,
+    Value,
+    may_alias,
+)
 
 # Text without any of these cannot get at a module's tensors.
 _SIGNS = (
@@ -60,7 +66,7 @@ class _Aliases:
             self._general += [] if is_pinned else [alias]
 
     def that_may_be(self, tensor: Value) -> Iterable[_Alias]:
-        if not tensor.origins and tensor.role not in (Role.PARAMETER, Role.BUFFER, Role.GRADIENT):
+        if not tensor.origins and tensor.role not in OWNED_BY_NETWORK:
             return self.all
         origins = sorted(tensor.origins, key=begin)
         return chain(*(self._by_origin.get(origin, ()) for origin in origins), self._general)
@@ -116,7 +122,7 @@ class Holders:
         value = self._inference.value(tensor).innermost()
         if value.is_view:
             return True
-        owns = value.role in (Role.PARAMETER, Role.GRADIENT, Role.BUFFER) or value.origins
+        owns = value.role in OWNED_BY_NETWORK or value.origins
         return not owns and not self._layouts.of(tensor).fresh
 
     def is_temporary_view(self, tensor: ast.expr) -> bool:

@@ -20,7 +20,7 @@ from torchmend_codemods.analysis.layouts import shapes
 from torchmend_codemods.analysis.layouts.layouts import Layouts
 from torchmend_codemods.analysis.tensors.containers import additions
 from torchmend_codemods.analysis.tensors.inference import Inference
-from torchmend_codemods.analysis.tensors.values import Kind, Role
+from torchmend_codemods.analysis.tensors.values import OWNED_BY_NETWORK, Kind, Role
 from torchmend_codemods.analysis.vocabulary import words
 
 _MAX_HOPS = 8
@@ -160,7 +160,7 @@ class Intents:
 
     def _is_owned_by_module(self, node: ast.expr) -> bool:
         value = self._inference.value(node)
-        return value.role in (Role.PARAMETER, Role.GRADIENT, Role.BUFFER) and not value.is_view
+        return value.role in OWNED_BY_NETWORK and not value.is_view
 
     def _is_view(self, node: ast.expr) -> bool:
         if isinstance(node, ast.Subscript):

@@ -242,6 +242,11 @@ def binding_at(target: ast.AST) -> Binding:
     return next(found, None) or Binding(target)
 
 
+def scope_inside(definition: ast.AST) -> Scope:
+    """The scope that a `def` or `class` opens; `scope_of` gives the one that it stands in."""
+    return scope_of(definition).child(definition)
+
+
 def moment_after(statement: ast.stmt) -> ast.stmt:
     """A node that stands for the moment at which `statement` ends."""
     line, column = statement.end_lineno or 0, statement.end_col_offset or 0

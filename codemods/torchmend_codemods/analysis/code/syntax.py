@@ -93,6 +93,11 @@ def loops_around(node: ast.AST) -> list[ast.AST]:
     ]
 
 
+def is_deferred(node: ast.AST) -> bool:
+    """Whether `node` runs at another time than its statement."""
+    return any(isinstance(outer, (ast.Lambda, ast.GeneratorExp)) for outer in ancestors(node))
+
+
 def can_follow(first: ast.AST, later: ast.AST) -> bool:
     """Whether `later` can run after `first` without a loop going round."""
     outer, then = first, begin(later)

@@ -8,7 +8,7 @@ from torchmend_codemods.analysis import vocabulary as vocab
 from torchmend_codemods.analysis.code import syntax
 from torchmend_codemods.analysis.code.imports import spelled_import
 from torchmend_codemods.analysis.code.operations import Operation, alias_chain, detaches, operation
-from torchmend_codemods.analysis.code.scopes import Scope, scope_of
+from torchmend_codemods.analysis.code.scopes import Scope, scope_inside, scope_of
 from torchmend_codemods.analysis.tensors.features import Feature, Features
 from torchmend_codemods.analysis.tensors.inference import Inference
 from torchmend_codemods.analysis.tensors.values import Kind, Role
@@ -118,7 +118,7 @@ class GradMode:
         fields = self._inference.classes.fields(cls, node.attr) if cls and cls.is_class else []
         if not fields or not isinstance(fields[0].node, syntax.FUNCTIONS) or syntax.call_of(node):
             return True
-        getter = scope_of(fields[0].node).child(fields[0].node)
+        getter = scope_inside(fields[0].node)
         return "cached_property" not in getter.decorators and self._function_is_plain(getter)
 
     def _function_is_plain(self, function: Scope) -> bool:

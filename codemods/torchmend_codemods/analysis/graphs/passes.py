@@ -9,7 +9,13 @@ from enum import Enum
 from torchmend_codemods.analysis.code import syntax
 from torchmend_codemods.analysis.code.imports import spelled_import
 from torchmend_codemods.analysis.code.project import Project
-from torchmend_codemods.analysis.code.scopes import Module, Scope, only_value, scope_of
+from torchmend_codemods.analysis.code.scopes import (
+    Module,
+    Scope,
+    only_value,
+    scope_inside,
+    scope_of,
+)
 from torchmend_codemods.analysis.tensors import conventions
 from torchmend_codemods.analysis.tensors.features import Features
 from torchmend_codemods.analysis.tensors.inference import Inference
@@ -98,7 +104,7 @@ class Passes:
         call = syntax.call_of(use)
         decorated = syntax.parent(call or use)
         if isinstance(decorated, syntax.DEFINITIONS):
-            return [scope_of(decorated).child(decorated)]
+            return [scope_inside(decorated)]
         if call is None or not call.args:
             return []
         given = call.args[0]
@@ -123,7 +129,7 @@ class Passes:
             return [callee.scope]
         found = self._inference.classes.fields(callee.scope, "forward")
         nodes = (binding.node for binding in found if isinstance(binding.node, syntax.FUNCTIONS))
-        return [scope_of(node).child(node) for node in nodes]
+        return [scope_inside(node) for node in nodes]
 
     def _reach(self, pending: list[Scope], use: ast.expr, found: dict[Scope, ast.expr]) -> None:
         for scope in pending:  # Grows as calls are followed.

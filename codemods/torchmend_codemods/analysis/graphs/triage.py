@@ -7,7 +7,13 @@ import re
 
 from torchmend_codemods.analysis.code import syntax
 from torchmend_codemods.analysis.code.operations import operation
-from torchmend_codemods.analysis.code.scopes import Module, Scope, definitions, scope_of
+from torchmend_codemods.analysis.code.scopes import (
+    Module,
+    Scope,
+    definitions,
+    scope_inside,
+    scope_of,
+)
 from torchmend_codemods.analysis.tensors.features import Features
 from torchmend_codemods.analysis.tensors.inference import Inference
 from torchmend_codemods.analysis.tensors.values import Kind
@@ -76,7 +82,7 @@ class Triage:
         else:
             found = scope.owner.bindings(name) if scope.owner and _is_on_self(call) else []
         if found and isinstance(function := found[0].node, syntax.FUNCTIONS):
-            return self._has_pass(scope_of(function).child(function))
+            return self._has_pass(scope_inside(function))
         return _calls_variable(call)
 
 

@@ -19,10 +19,9 @@ from torchmend_codemods.analysis.layouts.shapes import CONTIGUOUS, DEFAULT, Layo
 from torchmend_codemods.analysis.layouts.sizes import Sizes, measured_tensor, variable_symbol
 from torchmend_codemods.analysis.tensors.features import Feature, Features
 from torchmend_codemods.analysis.tensors.inference import Inference
-from torchmend_codemods.analysis.tensors.values import Kind, Role
+from torchmend_codemods.analysis.tensors.values import OWNED_BY_NETWORK, Kind, Role
 
 _MAX_DEPTH = 80
-_OWNED = (Role.PARAMETER, Role.GRADIENT, Role.BUFFER)
 _ELEMENTWISE = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow, ast.Mod, ast.FloorDiv)
 _HARMLESS = (Effect.MEASURED, Effect.EXTRACTED, Effect.READ, Effect.SAVED, Effect.INSPECTED)
 
@@ -236,7 +235,9 @@ class Layouts:
             self._relayouts[scope, key] = _Relayouts(self, scope.loads(key) if key else [])
         last = self._relayouts[scope, key].last_before(node)
         is_rebound = bool(key and scope.bindings(f"{key}.data"))
-        if not ignore_calls and (is_rebound or self._inference.local(node).role in _OWNED):
+        if not ignore_calls and (
+            is_rebound or self._inference.local(node).role in OWNED_BY_NETWORK
+        ):
             calls = self._opaque_calls(scope)
             at = bisect_right(calls, begin(node))
             built = definitions(node) or definitions(getattr(node, "value", node))

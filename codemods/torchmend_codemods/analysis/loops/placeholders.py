@@ -173,9 +173,8 @@ class Placeholders:
         end = syntax.finish(outer_loops[-1] if outer_loops else loop)
         accesses = []
         for use in scope.readers(binding):
-            if any(isinstance(o, (ast.Lambda, ast.GeneratorExp)) for o in syntax.ancestors(use)):
-                if begin(use) < end:
-                    return shared(f"`{name}` is captured at {where(use)}")
+            if syntax.is_deferred(use) and begin(use) < end:
+                return shared(f"`{name}` is captured at {where(use)}")
             if not syntax.contains(loop, use):
                 if begin(use) < end and not self._stays_direct(use):
                     return shared(f"{cite(statement_of(use))} keeps a reference to `{name}`")

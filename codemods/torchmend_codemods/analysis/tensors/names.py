@@ -8,7 +8,7 @@ import re
 from torchmend_codemods.analysis.code.bindings import Binding, How
 from torchmend_codemods.analysis.code.imports import imported_name
 from torchmend_codemods.analysis.code.project import Project
-from torchmend_codemods.analysis.code.scopes import Module, scope_of
+from torchmend_codemods.analysis.code.scopes import Module, scope_inside
 from torchmend_codemods.analysis.tensors import values
 from torchmend_codemods.analysis.tensors.values import Kind, Value
 
@@ -21,12 +21,8 @@ class Names:
         self._project = project
 
     def definition(self, binding: Binding) -> Value:
-        """What an import, `def` or `class` binds."""
-        scope = scope_of(binding.node)
-        if isinstance(binding.node, ast.alias):
-            found = self.lookup(imported_name(binding.node), scope.module)
-            return found if isinstance(found, Value) else values.UNKNOWN
-        inner = scope.child(binding.node)
+        """What a `def` or `class` binds."""
+        inner = scope_inside(binding.node)
         return Value(Kind.CLASS if inner.is_class else Kind.FUNCTION, scope=inner)
 
     def lookup(self, name: str, importer: Module, hops: int = 0) -> Value | list[Binding]:

@@ -44,6 +44,9 @@ class Role(Enum):
     COMPUTED = auto()
 
 
+OWNED_BY_NETWORK = frozenset((Role.PARAMETER, Role.GRADIENT, Role.BUFFER))
+
+
 class Value(NamedTuple):
     kind: Kind
     name: str = ""  # The dotted name of an import or a library layer; "dict" or "tuple".
@@ -170,7 +173,7 @@ def may_alias(tensor: Value, other: Value) -> bool:
     if tensor.origins and other.origins:
         origins = tensor.origins | other.origins
         # A network that is built elsewhere may be what the tensor was built for.
-        is_part = holds or {tensor.role, other.role} <= {Role.PARAMETER, Role.BUFFER, Role.GRADIENT}
+        is_part = holds or {tensor.role, other.role} <= OWNED_BY_NETWORK
         is_whole = holds or not (_is_made(tensor) and _is_made(other))
         return _are_tied(origins) or (is_part and is_whole and len(set(map(scope_of, origins))) > 1)
     if holds:
