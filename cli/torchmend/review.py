@@ -23,7 +23,7 @@ _FORMS = {
     "copy": ("c", "show it with copy_"),
     "set": ("s", "show it with set_"),
     "append": ("p", "show it with a plain append"),
-    "slots": ("l", "show it with a list of slots"),
+    "guarded": ("l", "show it with a list of slots"),
 }
 
 

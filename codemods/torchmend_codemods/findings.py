@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from torchmend_codemods.edits import Edit
 
-Form = Literal["copy", "set", "append", "slots", "only"]
+Form = Literal["copy", "set", "append", "guarded", "only"]
 
 
 class Safety(str, Enum):
@@ -47,6 +47,7 @@ class Finding(NamedTuple):
     fixes: tuple[Fix, ...]  # The best comes first; empty for a manual finding.
     statement_lines: tuple[int, int]  # First and last line of the statement, or of its header.
     advisory: bool = False  # Only counted in summaries; does not affect the exit status.
+    traced: bool = False  # The verdict rests on a trace.
 
     @property
     def safety(self) -> Safety:
@@ -57,5 +58,5 @@ class Finding(NamedTuple):
         if not unsafe:
             return self.fixes[0] if self.safety.is_default else None
         wanted = assign if self.safety is Safety.UNSAFE else None
-        preferred = (fix for fix in self.fixes if fix.form in ("append", wanted))
+        preferred = (fix for fix in self.fixes if fix.form == wanted)
         return next(preferred, self.fixes[0] if self.fixes else None)

@@ -29,7 +29,7 @@ class Stack:
         self._dim = placeholder.accesses[0].dim
         self._torch = torch_name(self._loop)
         self._layout = facts.appends.layout(placeholder)
-        suffixes = ("steps", "slots", "list")
+        suffixes = ("steps", "guarded", "list")
         self._list = places.unused_name(self._loop, *(f"{self._name}_{s}" for s in suffixes))
 
     def appending(self) -> list[Edit]:

@@ -27,7 +27,7 @@ def find(facts: Facts) -> Iterator[Finding]:
                 stack = Stack(facts, placeholder)
                 exact = facts.appends.judge(placeholder) is Append.EXACT
                 edits = stack.appending() if exact else stack.with_slots()
-                fixes = reports.fix(edits, obstacle, "append" if exact else "slots")
+                fixes = reports.fix(edits, obstacle, "append" if exact else "guarded")
             message = f"filling `{placeholder.name}` through `.data` is likely a bug"
             yield reports.finding(
                 write.data, message, obstacle, fixes, observed.note(facts, write.data)

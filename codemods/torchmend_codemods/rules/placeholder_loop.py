@@ -56,7 +56,7 @@ def find(facts: Facts) -> Iterator[Finding]:
             fixes = reports.fix(stack.appending(), obstacle, "append")
         else:
             safety = Safety.REPAIR if placeholder.reads_slots else Safety.SAFE
-            fixes = reports.fix(stack.with_slots(), obstacle, "slots", safety)
+            fixes = reports.fix(stack.with_slots(), obstacle, "guarded", safety)
         if append is Append.PLAUSIBLE:
             fixes.append(Fix(Safety.UNSAFE, tuple(stack.appending()), "append", APPEND_ASSUMES))
         yield reports.finding(target, message, obstacle, fixes, note + _hint(facts, placeholder))
