@@ -1,1 +1,1 @@
-"""Facts about source code. Nothing here reports or edits."""
+"""Facts about a project, computed on demand. docs/architecture.md gives the order to read in."""

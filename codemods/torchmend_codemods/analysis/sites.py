@@ -1,19 +1,17 @@
-"""Every `.data` of a module that may be a tensor's, and what the code does with it."""
+"""Every `.data` of a module, and what the code does with it."""
 
 from __future__ import annotations
 
 import ast
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import vocabulary as vocab
-from torchmend_codemods.analysis.code import syntax
-from torchmend_codemods.analysis.code.operations import aliased_by, next_step, operation, step_name
-from torchmend_codemods.analysis.code.scopes import Module
-from torchmend_codemods.analysis.code.syntax import parent
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.project import Module
 
 _DATA = re.compile(r"\.[\s\\]*data\b")
 _NOT_A_SITE = re.compile(r"[ \t]*(?:from [\w.]*|import [\w., ]*|#.*)|.*\btorch\.utils")
@@ -25,44 +23,44 @@ class Form(Enum):
     WRITE = auto()  # x.data.mul_(2), x.data[i] = v, x.data += v, f(out=x.data)
     RESHAPE = auto()  # x.data.resize_(n) as a statement
     AUTOGRAD_STATE = auto()  # x.data.requires_grad
-    FIRST_ITEM = auto()  # x.data[0], where x is or looks like a scalar
+    FIRST_ITEM = auto()  # x.data[0], where x may be a scalar
     SLOT_WRITE = auto()  # out.data[t] = v, filling a placeholder
     READ = auto()
 
 
 class Site(NamedTuple):
-    node: ast.Attribute
+    op: Op  # The read of `x.data`, or the store to it.
     form: Form
-    top: ast.expr  # The end of the chain of views and in-place calls that starts at `node`.
+    steps: tuple[Op, ...] = ()  # The views and in-place operations applied to it, in order.
     operands: tuple[Site, ...] = ()  # The statement's other sites, where this one is its point.
 
     @property
-    def receiver(self) -> ast.expr:
-        return self.node.value
+    def node(self) -> ast.Attribute:
+        node: ast.Attribute = self.op.node
+        return node
+
+    @property
+    def receiver(self) -> Op:
+        return self.op.args[0]
 
     @property
     def statement(self) -> ast.stmt:
-        return syntax.statement_of(self.node)
+        statement: ast.stmt = self.op.statement
+        return statement
 
     @property
-    def steps(self) -> list[ast.expr]:
-        """What is applied to `x.data`, up to `top`."""
-        found: list[ast.expr] = []
-        node: ast.expr = self.node
-        while node is not self.top and (step := next_step(node)):
-            found.append(node := step)
-        return found
+    def top(self) -> Op:
+        return self.steps[-1] if self.steps else self.op
 
     @property
     def is_point_of_statement(self) -> bool:
         """Whether the statement exists to do this write."""
         if self.form is not Form.WRITE:
             return self.form in (Form.ASSIGNMENT, Form.RESHAPE)
-        outer = parent(self.top)
-        if not syntax.is_load(self.top) and not isinstance(self.top, ast.Call):
-            return isinstance(outer, ast.AugAssign) or getattr(outer, "targets", []) == [self.top]
-        call = syntax.call_taking(self.top)
-        return syntax.is_discarded(call if call and writes_argument(call, self.top) else self.top)
+        statement, node = self.statement, self.top.node
+        if isinstance(statement, ast.Assign):
+            return statement.targets == [node]
+        return node is statement or (isinstance(statement, ast.Expr) and statement.value is node)
 
 
 def site_offsets(text: str) -> Iterator[int]:
@@ -74,81 +72,75 @@ def site_offsets(text: str) -> Iterator[int]:
             yield match.end() - 1
 
 
-def data_attributes(module: Module) -> list[ast.Attribute]:
-    scopes = module.scopes_at(site_offsets(module.source.text))
-    nodes = (node for scope in scopes for node in scope.index.attributes.get("data", ()))
-    return sorted(nodes, key=lambda node: (syntax.begin(node), syntax.finish(node)))
+def data_ops(module: Module) -> list[Op]:
+    found = module.named("data", site_offsets(module.text))
+    return [op for op in found if isinstance(op.node, ast.Attribute)]
 
 
-def trace_key(node: ast.expr) -> str:
-    """Names a site, or a slot that is written, in a trace: where its expression ends."""
-    return f"{node.end_lineno}:{node.end_col_offset}"
+def only_user(op: Op) -> Op | None:
+    """What the same expression does with a value: a method call counts as one step."""
+    if len(op.users) != 1 or op in op.function.body.variables:
+        return None
+    user = op.users[0]
+    return next(user.calls(), user) if user.kind is Kind.ATTRIBUTE else user
 
 
-def writes_argument(call: ast.Call, given: ast.expr) -> bool:
-    op = operation(call)
-    writes_first = op.writes_subject and op.subject is given
-    return writes_first or op.is_collective or op.keyword("out") is given
+def classify(op: Op, program: Program) -> Site:
+    if op.kind is Kind.STORE_ATTRIBUTE:
+        return Site(op, Form.ASSIGNMENT)
+    steps, writes, reshapes = [], False, False
+    current = op
+    while user := _next_step(current):
+        operation = program.operation(user)
+        if user.kind is Kind.STORE_ITEM and user.args[0] is current:
+            return Site(op, Form.WRITE, (*steps, user))
+        if not operation or current not in operation.aliased or operation.name in ("numpy", "data"):
+            break
+        if user.kind is Kind.OPERATOR and not operation.writes:
+            break
+        reshapes = reshapes or operation.name in torch_ops.RESHAPES
+        writes = writes or (current in operation.written and operation.name not in torch_ops.RESHAPES)
+        steps.append(current := user)
+    if isinstance(op.statement, ast.AugAssign) and op.statement.target is op.node and not writes:
+        return Site(op, Form.ASSIGNMENT)  # `@=`, which is not in place.
+    member = op.users[0] if len(op.users) == 1 and op.users[0].args[0] is op else None
+    is_statement = isinstance(op.statement, ast.Expr) and op.statement.value is current.node
+    if member and member.kind in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE) and op not in op.function.body.variables:
+        sets_flag = member.name in torch_ops.FLAG_SETTERS and not any(call.users for call in member.calls())
+        sets_flag = sets_flag and isinstance(op.statement, ast.Expr)
+        is_state = member.name in torch_ops.AUTOGRAD_STATE or member.kind is Kind.STORE_ATTRIBUTE
+        if sets_flag or is_state:
+            return Site(op, Form.AUTOGRAD_STATE)
+    if reshapes and is_statement and all(step.method.endswith("_") for step in steps):
+        return Site(op, Form.RESHAPE, tuple(steps))
+    return Site(op, Form.WRITE if writes else Form.READ, tuple(steps))
 
 
-def classify(node: ast.Attribute, looks_scalar: Callable[[ast.Attribute], bool]) -> Site:
-    if not syntax.is_load(node):
-        outer = parent(node)
-        if isinstance(outer, ast.AugAssign) and not isinstance(outer.op, ast.MatMult):
-            return Site(node, Form.WRITE, node)
-        return Site(node, Form.ASSIGNMENT, node)
-    top: ast.expr = node
-    while (step := next_step(top)) and aliased_by(step) is top and not _leaves_torch(step):
-        top = step
-    site = Site(node, Form.READ, top)
-    names = [step_name(step) for step in site.steps]
-    member = parent(node)
-    if isinstance(member, ast.Attribute):
-        sets_flag = member.attr in vocab.FLAG_SETTERS and syntax.is_discarded(parent(member))
-        if sets_flag or member.attr in vocab.AUTOGRAD_STATE or not syntax.is_load(member):
-            return site._replace(form=Form.AUTOGRAD_STATE)
-    in_place = all(name in vocab.VALUE_WRITES or name in vocab.RESHAPES for name in names)
-    if in_place and vocab.RESHAPES.intersection(names) and syntax.is_discarded(top):
-        return site._replace(form=Form.RESHAPE)
-    call = syntax.call_taking(top)
-    written = vocab.VALUE_WRITES.intersection(names) or (call and writes_argument(call, top))
-    if written or not (syntax.is_load(top) or isinstance(top, ast.Call)):
-        return site._replace(form=Form.WRITE)
-    item = first_item(node)
-    return site._replace(form=Form.FIRST_ITEM) if item and looks_scalar(node) else site
+def _next_step(op: Op) -> Op | None:
+    """Like `only_user`, where `x.data[i] += v` uses `x.data` twice, and stores the result back."""
+    if isinstance(op.statement, ast.AugAssign) and op.users and op.kind is not Kind.OPERATOR:
+        if op.node is op.statement.target or op.node is getattr(op.statement.target, "value", None):
+            return op.users[0]
+    return None if op.kind is Kind.OPERATOR else only_user(op)
 
 
-def first_item(node: ast.Attribute) -> ast.Subscript | None:
-    """The subscript of `x.data[0]`, or of `x.data.cpu().numpy()[0]`."""
-    step = next_step(node)
-    while isinstance(step, ast.Call) and step_name(step) in ("cpu", "numpy") and not step.args:
-        step = next_step(step)
-    return step if isinstance(step, ast.Subscript) and syntax.integer(step.slice) == 0 else None
-
-
-def _leaves_torch(step: ast.expr) -> bool:
-    return step_name(step) in ("numpy", "data")
-
-
-def _is_unknown_write(site: Site) -> bool:
-    is_unknown = site.form is Form.UNKNOWN_RECEIVER
-    return is_unknown and classify(site.node, lambda _: False).is_point_of_statement
+def first_item(site: Site) -> Op | None:
+    """The index of `x.data[0]`, or of `x.data.cpu().numpy()[0]`."""
+    step = only_user(site.op)
+    while step and step.method in ("cpu", "numpy") and len(step.inputs) == 1:
+        step = only_user(step)
+    return step if step and step.kind is Kind.ITEM and step.args[1].literal == 0 else None
 
 
 def group_by_statement(sites: list[Site]) -> list[Site]:
     """Hand the reads and writes of a statement to the site that is its point."""
-    by_statement = defaultdict(list)
+    by_statement: dict[ast.stmt, list[Site]] = {}
     for site in sites:
-        by_statement[site.statement].append(site)
+        by_statement.setdefault(site.statement, []).append(site)
     grouped = []
     for own in by_statement.values():
         heads = [site for site in own if site.is_point_of_statement]
-        if not heads and (unknown := next(filter(_is_unknown_write, own), None)):
-            # Rewriting only the other side of a write that stays would be noise.
-            reads = tuple(site for site in own if site.form is Form.READ)
-            others = (site for site in own if site is not unknown and site.form is not Form.READ)
-            grouped += [unknown._replace(operands=reads), *others]
-            continue
+        heads = heads or [site for site in own if site.form is Form.UNKNOWN_RECEIVER and site.steps]
         if not heads:
             grouped += own
             continue

@@ -1,0 +1,459 @@
+"""Who calls whom.
+
+Callers are found by following a function wherever it goes as a value: through variables, imports,
+attributes, containers, arguments and results, until something calls it. A method goes wherever
+an attribute of its name is read, unless the object is known to be of another class.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.classes import Classes
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.project import Module, Project
+from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.symbols import Symbols, position
+from torchmend_codemods.analysis.types import Types
+from torchmend_codemods.analysis.values import Instance, Method, Outside, Value, is_open
+
+
+class Context(IntEnum):
+    """How torch itself may run a function."""
+
+    PASS = auto()  # As a forward pass, or as a hook or `autograd.Function` in either pass.
+    TRACED = auto()
+    SCRIPTED = auto()
+    COMPILED = auto()
+    SYMBOLIC = auto()
+    FORWARD_MODE = auto()
+    FUNCTIONAL = auto()
+
+
+_TRANSFORMS = {
+    **dict.fromkeys(("trace", "trace_module", "export"), Context.TRACED),
+    **dict.fromkeys(("script", "script_method", "script_if_tracing"), Context.SCRIPTED),
+    **dict.fromkeys(("compile", "optimize"), Context.COMPILED),
+    **dict.fromkeys(("symbolic_trace", "make_fx"), Context.SYMBOLIC),
+    **dict.fromkeys(("jvp", "jacfwd", "jacobian", "hessian", "linearize"), Context.FORWARD_MODE),
+    **dict.fromkeys(("grad", "grad_and_value", "vjp", "jacrev"), Context.FUNCTIONAL),
+}
+_HOOKING = re.compile(r"register_\w*(?:forward|backward|grad)\w*_hook|register_hook|saved_tensors_hooks")
+_MOVING = frozenset((Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ENTER))
+_PASSING_ON = library.COLLECTING | library.PASSING | library.JOINING | {"next", "staticmethod"}
+_PASSING_ON |= torch_ops.words("functools.partial types.MethodType functools.wraps")
+_INSPECTING = torch_ops.words("isinstance issubclass hasattr callable print type len super id")
+CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
+_ON_INSTANCES = {
+    **dict.fromkeys(("forward", "__call__"), Kind.CALL),
+    **{"__enter__": Kind.ENTER, "__exit__": Kind.EXIT, "__getitem__": Kind.ITEM},
+    **{"__setitem__": Kind.STORE_ITEM, "__iter__": Kind.ELEMENT, "__next__": Kind.ELEMENT},
+}
+
+
+class Call(NamedTuple):
+    """`op` runs `function`. It passes `this` as self, and `given` after it."""
+
+    op: Op
+    function: Function
+    this: Op | None
+    given: tuple[Op, ...] | None  # None where something else calls it, with arguments unseen.
+    takes_this: bool
+
+    def argument(self, parameter: Op) -> Op | None:
+        if self.takes_this and parameter is self.function.this:
+            return self.this
+        if self.given is None:
+            return None
+        names = self.function.node.args
+        positional = [each.arg for each in (*names.posonlyargs, *names.args)][self.takes_this :]
+        at = positional.index(parameter.name) if parameter.name in positional else len(self.given)
+        spread = next((op for op in self.given[: at + 1] if _is_spread(op)), None)
+        if parameter.name in self.op.keywords:
+            return self.op.keywords[parameter.name]
+        return spread or (self.given[at] if at < len(self.given) else None)
+
+    def parameters(self, argument: Op) -> list[Op]:
+        """The parameters that receive an operation's value."""
+        own = self.function.body.parameters.values()
+        found = [each for each in own if self.argument(each) is argument]
+        is_extra = not found and argument in self.op.inputs[1:]
+        return [each for each in own if each.name == ANY] if is_extra else found
+
+
+class Callers(NamedTuple):
+    calls: list[Call]
+    contexts: frozenset[Context]
+    unreadable: list[Module]  # Files that mention the function and cannot be parsed.
+
+
+class CallGraph:
+    def __init__(self, project: Project, symbols: Symbols, classes: Classes, types: Types) -> None:
+        self._project, self._symbols, self._classes, self._types = project, symbols, classes, types
+        self._reached: Solver[Function, Context] = Solver(self._contexts)
+        self._returned: Solver[Function, Op] = Solver(self._direct_calls)
+
+    def callees(self, call: Op, callee: Value) -> list[Call]:
+        """The project's functions that a call runs, given the value of what it calls."""
+        found, given, method = [], call.args[1:], call.method
+        this = call.receiver if method else None
+        if this and self._symbols.callee(this) == "super":
+            this = call.function.this
+        for atom in callee:
+            if isinstance(atom, Method):
+                targets = self._implementations(atom)
+                found += [Call(call, each, this, given, True) for each in targets]
+            elif isinstance(atom, Instance):
+                entries = self._types.entries(atom.cls)
+                found += [Call(call, each, call.args[0], given, True) for each in entries]
+            elif isinstance(atom, Function) and atom.is_class:
+                constructors = self._classes.methods(atom, "__init__")
+                found += [Call(call, each, call, given, True) for each in constructors]
+            elif isinstance(atom, Function):
+                found.append(Call(call, atom, None, given, False))
+        return sorted(found, key=lambda each: (each.function.module.name, each.function.node.lineno))
+
+    def _implementations(self, method: Method) -> list[Function]:
+        """The method, or what subclasses put in its place where it does nothing itself."""
+        function, body = method.function, method.function.node.body
+        if any(type(each).__name__ not in ("Pass", "Raise", "Expr") for each in body):
+            return [function]
+        if any(op.kind is Kind.CALL and not op.args[0].name.endswith("Error") for op in function.body.ops):
+            return [function]
+        below = self._classes.subclasses(method.cls)
+        found = (each for cls in below for each in self._classes.methods(cls, function.name))
+        return list(dict.fromkeys(found)) or [function]
+
+    def arguments(self, parameter: Op) -> list[Op | None]:
+        """What the callers pass. None stands for something unseen."""
+        function = parameter.function
+        has_default = parameter.name in function.defaults
+        calls = self.callers(function).calls
+        found = [(call, call.argument(parameter)) for call in calls]
+        return [
+            op
+            for call, op in found
+            if op or not has_default or call.given is None or "**" in call.op.keywords
+        ] or ([function.defaults[parameter.name]] if calls and has_default else [])
+
+    def contexts(self, function: Function) -> frozenset[Context]:
+        """How torch may run the function, or one that leads to it."""
+        return self._reached.ask(function)
+
+    def _contexts(self, function: Function) -> Iterator[Context]:
+        if function.name in CONSTRUCTORS:
+            return
+        own = self.own_contexts(function)
+        yield from own
+        if Context.PASS not in own:
+            for call in self.callers(function).calls:
+                yield from self._reached.ask(call.op.function)
+
+    def own_contexts(self, function: Function) -> frozenset[Context]:
+        cls, name = function.owner, function.name
+        if cls and name in ("forward", "backward") and self._classes.is_autograd_function(cls):
+            return frozenset({Context.PASS})
+        if cls and name in ("forward", "__call__") and self._classes.is_module(cls):
+            return frozenset({Context.PASS})
+        return self.callers(function).contexts
+
+    @memo
+    def callers(self, function: Function) -> Callers:
+        if function.definition is None or function.is_class:
+            return Callers([], frozenset(), [])
+        search = _Search(self, function)
+        cls, name = function.owner, function.name
+        if cls and name in CONSTRUCTORS:
+            self._constructions(cls, search)
+        elif cls:
+            if name in _ON_INSTANCES:
+                self._on_instances(cls, _ON_INSTANCES[name], search)
+            if not name.startswith("__") or not name.endswith("__"):
+                self._by_name(cls, name, search)
+        else:
+            search.follow(function.definition, None, False)
+        for decorator in function.decorators:
+            search.decorate(decorator)
+        candidates = self._project.mentioning(cls.name if cls and name in CONSTRUCTORS else name)
+        unreadable = [file for file in candidates if not file.is_readable]
+        calls = sorted(dict.fromkeys(search.calls), key=lambda call: position(call.op))
+        return Callers(calls, frozenset(search.contexts), unreadable)
+
+    def _heirs(self, cls: Function, function: Function) -> list[Function]:
+        """The classes whose instances run this method under its name."""
+        family = (cls, *self._classes.subclasses(cls))
+        return [each for each in family if function in self._classes.methods(each, function.name)]
+
+    @memo
+    def instances(self, cls: Function) -> list[Op]:
+        """The calls that build an instance of just this class."""
+        assert cls.definition
+        search = _Search(self, cls)
+        search.follow(cls.definition, None, False)
+        for decorator in cls.decorators:
+            search.decorate(decorator)
+        for method in cls.body.defined.values():
+            if method.has_decorator("classmethod") and method.this:
+                search.follow(method.this, None, False)
+        return [call.op for call in search.calls if call.given is not None]
+
+    def _constructions(self, cls: Function, search: _Search) -> None:
+        function = search.function
+        for heir in self._heirs(cls, function):
+            search.calls += [Call(op, function, op, op.args[1:], True) for op in self.instances(heir)]
+        for below in self._classes.subclasses(cls):
+            for own in below.body.defined.values():
+                for load in own.body.named.get("__init__", ()) if own.name == "__init__" else ():
+                    for call in load.calls():
+                        found = self.callees(call, self._types.value(load))
+                        search.calls += [each for each in found if each.function is function]
+
+    def _on_instances(self, cls: Function, kind: Kind, search: _Search) -> None:
+        function = search.function
+        if self._classes.is_autograd_function(cls):
+            return
+        for heir in self._heirs(cls, function):
+            own = [m.this for m in heir.body.defined.values() if m.this and m.name != "__init__"]
+            for op in own:
+                search.used_as(op, kind)
+            for op in self.instances(heir):
+                search.follow_instance(op, kind)
+
+    def _by_name(self, cls: Function, name: str, search: _Search) -> None:
+        is_property = search.function.has_decorator("property", "cached_property", "setter")
+        for op in self.accesses(name, cls):
+            if op.kind is Kind.CONSTANT:
+                search.follow_name(op)
+            elif is_property:
+                search.calls.append(Call(op, search.function, op.args[0], op.args[1:], True))
+            elif op.kind is Kind.ATTRIBUTE:
+                on_class = any(isinstance(a, Function) for a in self._types.value(op.args[0]))
+                this = op.args[0]
+                if self._symbols.callee(this) == "super":
+                    this = op.function.this or this
+                is_bound = not on_class or search.function.has_decorator("classmethod")
+                search.follow(op, this, is_bound and search.function.this is not None)
+
+    @memo
+    def accesses(self, name: str, cls: Function | None) -> list[Op]:
+        """Reads and stores of an attribute on what may be an instance of `cls`, and its name."""
+        found = []
+        for file, offsets in self._classes.mentions(name, cls):
+            for op in file.named(name, offsets):
+                if op.kind is Kind.CONSTANT:
+                    found.append(op)
+                elif op.kind is Kind.ATTRIBUTE or op.kind is Kind.STORE_ATTRIBUTE:
+                    if self._may_be_instance(op.args[0], cls):
+                        found.append(op)
+        return found
+
+    def _may_be_instance(self, op: Op, cls: Function | None) -> bool:
+        if self._symbols.callee(op) == "super":
+            inner = op.function.owner
+            return not cls or not inner or cls in self._classes.lineage(inner)[1:]
+        value = self._types.value(op)
+        if is_open(value):
+            return True
+        for atom in value:
+            other = atom.cls if isinstance(atom, Instance) else atom
+            if isinstance(other, Function) and other.is_class:
+                if cls is None or self._classes.are_related(cls, other):
+                    return True
+        return cls is None and not any(isinstance(atom, (Outside, Module)) for atom in value)
+
+    def loads(self, store: Op) -> list[Op]:
+        """Where an attribute that is stored here may be read."""
+        cls = self._classes.class_of_self(store.args[0])
+        found = self.accesses(store.name, cls) if store.name != ANY else []
+        return [op for op in found if op.kind is Kind.ATTRIBUTE]
+
+    def readers(self, store: Op) -> list[Op]:
+        """Where what a store keeps may be read: by the attribute's or the variable's name."""
+        if store.kind is Kind.STORE_ATTRIBUTE:
+            return self.loads(store)
+        if store.kind is Kind.STORE_FREE:
+            return [op for op in store.function.module.named(store.name) if op.kind is Kind.FREE]
+        container = outermost(store.args[0])
+        if container.kind is Kind.ATTRIBUTE:
+            return self.loads(container)
+        if container.kind is Kind.FREE:
+            return self._symbols.bindings(container)
+        if container.kind is Kind.PARAMETER:
+            return [op for op in self.arguments(container) if op]
+        return []
+
+    def _direct_calls(self, function: Function) -> Iterable[Op]:
+        """Where a function's result arrives, if it is called by its name."""
+        if function.definition is None:
+            return ()
+        if function.owner:
+            named = [op for op in self.accesses(function.name, function.owner) if op.args]
+            if function.has_decorator("property", "cached_property"):
+                return named
+        else:
+            named = [function.definition]
+            for op in named:
+                named += [load for load in self._symbols.loads(op) if load not in named]
+        return [call for op in named for call in op.calls()]
+
+    def results(self, function: Function) -> list[Op]:
+        return sorted(self._returned.ask(function), key=position)
+
+
+class _Search:
+    """Follows one function, class or instance to the operations that use it."""
+
+    def __init__(self, graph: CallGraph, function: Function) -> None:
+        self.function = function
+        self.calls: list[Call] = []
+        self.contexts: set[Context] = set()
+        self._graph, self._symbols, self._types = graph, graph._symbols, graph._types
+        self._seen: set[tuple[Op, Kind]] = set()
+
+    def follow(self, start: Op, this: Op | None, takes_this: bool) -> None:
+        """`start` is the function. Its `this` is of use only in the function that binds it."""
+        for user, used in self._flow(start, Kind.CALL):
+            own = this if this and this.function is user.function else None
+            self._note_call(user, used, own, takes_this)
+
+    def follow_instance(self, start: Op, kind: Kind) -> None:
+        for user, used in self._flow(start, kind):
+            self._note_instance(user, used, kind)
+
+    def used_as(self, op: Op, kind: Kind) -> None:
+        for user, used in uses(op):
+            if user.kind is kind and user.args[0] is used:
+                self._note_instance(user, used, kind)
+
+    def _note_instance(self, user: Op, used: Op, kind: Kind) -> None:
+        if kind is Kind.CALL:
+            self._note_call(user, used, used, True)
+        elif user.kind is kind and user.args[0] is used:
+            self.calls.append(Call(user, self.function, used, None, True))
+
+    def follow_name(self, name: Op) -> None:
+        """`name` is the method's name as a string, which may reach a `getattr`."""
+        for user, used in self._flow(name, Kind.ATTRIBUTE):
+            if user.kind is Kind.ATTRIBUTE and user.args[0] is not used:
+                self.follow(user, user.args[0], True)
+
+    def decorate(self, decorator: Op) -> None:
+        """A decorator may transform the function, or keep it in a registry."""
+        callee = decorator.args[0] if decorator.kind is Kind.CALL else decorator
+        self._note_transform(self._symbols.dotted(callee))
+        made = self._types.value(decorator)
+        for atom in made:
+            function = atom.function if isinstance(atom, Method) else atom
+            if isinstance(function, Function) and not function.is_class:
+                for parameter in function.body.parameters.values():
+                    for user, used in uses(parameter):
+                        if user.kind is Kind.STORE_ITEM and user.args[1] is used:
+                            for reader in self._graph.readers(user):
+                                self.follow(reader, None, False)
+
+    def _note_transform(self, dotted: str) -> None:
+        name = dotted.rpartition(".")[2]
+        if dotted.startswith(("torch.", "functorch.")) and name in _TRANSFORMS:
+            self.contexts.add(_TRANSFORMS[name])
+
+    def _note_call(self, user: Op, used: Op, this: Op | None, takes_this: bool) -> None:
+        function = self.function
+        if user.kind is Kind.STORE_ATTRIBUTE and user.name == "forward":
+            self.contexts.add(Context.PASS)
+        if user.kind is not Kind.CALL:
+            return
+        if user.args[0] is used:
+            call = Call(user, function, this, user.args[1:], takes_this)
+            if self._fits(call):
+                self.calls.append(call)
+                self._note_resumptions(call)
+            return
+        dotted = self._symbols.callee(user)
+        self._note_transform(dotted)
+        if _HOOKING.fullmatch(user.args[0].name):
+            self.contexts.add(Context.PASS)
+        elif user.method == "apply":
+            self.calls.append(Call(user, function, this, (user.receiver,), takes_this))
+        elif dotted not in _INSPECTING and not dotted.startswith("torch.nn."):
+            self.calls.append(Call(user, function, this, None, takes_this))
+
+    def _fits(self, call: Call) -> bool:
+        """Whether the function can take the call's arguments."""
+        if self.function.is_class or call.given is None or self.function.decorators:
+            return True
+        names = self.function.node.args
+        if not names.vararg and not any(map(_is_spread, call.given)):
+            if len(call.given) + call.takes_this > len(names.posonlyargs) + len(names.args):
+                return False
+        known = {each.arg for each in (*names.args, *names.kwonlyargs)} | {"**"}
+        if not names.kwarg and not known.issuperset(call.op.keywords):
+            return False
+        if "**" in call.op.keywords or any(map(_is_spread, call.given)):
+            return True
+        needed = len(names.posonlyargs) + len(names.args) - len(names.defaults)
+        return len(call.given) + call.takes_this + len(call.op.keywords) >= needed
+
+    def _note_resumptions(self, call: Call) -> None:
+        """A generator runs where it is entered, left or iterated."""
+        for user, _ in uses(call.op):
+            if user.kind in (Kind.ENTER, Kind.EXIT, Kind.ELEMENT) and self.function.is_generator:
+                self.calls.append(call._replace(op=user))
+
+    def _flow(self, start: Op, wanted: Kind) -> Iterator[tuple[Op, Op]]:
+        """Each use of the value that does not just pass it on, with the input that holds it."""
+        stack, seen = [start], self._seen
+        while stack:
+            op = stack.pop()
+            if (op, wanted) in seen:
+                continue
+            seen.add((op, wanted))
+            stack += self._symbols.loads(op)
+            for user, used in uses(op):
+                onward = self._onward(user, used, wanted)
+                if onward is None or user.kind is wanted is not Kind.CALL or user.name == "forward":
+                    yield user, used
+                stack += onward or ()
+
+    def _onward(self, user: Op, used: Op, wanted: Kind) -> list[Op] | None:
+        """The operations that `user` hands the value to."""
+        kind, graph = user.kind, self._graph
+        if kind in _MOVING or (kind is Kind.ITEM and user.args[0] is used):
+            return [user]
+        if kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE):
+            if user.args[kind is not Kind.STORE_FREE] is not used:
+                return None
+            return [user] * (kind is Kind.STORE_ITEM) + graph.readers(user)
+        if kind is Kind.RETURN or kind is Kind.YIELD:
+            return graph.results(user.function)
+        if kind is Kind.ATTRIBUTE and user.args[0] is used:
+            is_same = user.name in library.CONTAINER_METHODS or user.name in torch_ops.GIVES_SAME_MODULE
+            return list(user.calls()) if is_same and wanted is not Kind.ATTRIBUTE else None
+        if kind is not Kind.CALL or user.args[0] is used:
+            return None
+        dotted = self._symbols.callee(user)
+        if dotted in _PASSING_ON or dotted.rpartition(".")[2] in _KEEPING_LAYERS:
+            return [user]
+        if user.method in ("append", "extend", "insert"):
+            return []
+        callees = graph.callees(user, self._types.value(user.args[0]))
+        return [each for call in callees for each in call.parameters(used)] if callees else None
+
+
+_KEEPING_LAYERS = torch_ops.words("ModuleList ModuleDict") | torch_ops.LAYER_WRAPPERS
+
+
+def outermost(container: Op) -> Op:
+    """The container that an item, or an item of an item, belongs to."""
+    container = identity(container)
+    while container.kind is Kind.ITEM:
+        container = identity(container.args[0])
+    return container
+
+
+def _is_spread(op: Op) -> bool:
+    return op.kind is Kind.ELEMENT and op.name == "*"

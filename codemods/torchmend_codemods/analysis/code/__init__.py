@@ -1,1 +1,0 @@
-"""Syntax trees, scopes and imports, for one file and for the project."""

@@ -1,0 +1,250 @@
+"""Tensors and modules that were just built, so that nothing else can know them yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.ir import (
+    ANY,
+    Function,
+    Key,
+    Kind,
+    Op,
+    after,
+    before,
+    definitions,
+    dominates,
+    identity,
+    key,
+    members,
+)
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.values import TRAITS, Inside, Instance, Is, Layer, kinds
+
+_HARMLESS = torch_ops.METADATA | torch_ops.words("data eval train requires_grad")
+_INSPECTING = torch_ops.words("isinstance hasattr len print type super")
+
+
+class Slot(NamedTuple):
+    """How a module keeps a plain parameter or buffer."""
+
+    is_buffer: bool
+    requires_grad: bool
+
+
+class Construction:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def is_unshared(self, target: Op, at: Op) -> bool:
+        """Whether this function made the tensor or its module, and has shown it to nobody."""
+        chain = list(self._owners(target))
+        for depth, owner in enumerate(chain):
+            for made, start in self._makers(owner, at):
+                if not self._is_new(made) or not self._is_untouched(chain[: depth + 1], start, at):
+                    return False
+                if not all(self._keeps_to_itself(inner) for inner in chain[:depth]):
+                    return False
+            if self._makers(owner, at):
+                return True
+        return False
+
+    def _owners(self, op: Op) -> Iterator[Op]:
+        """The tensor, its module, and the modules around that."""
+        yield (op := identity(op))
+        while op.kind in (Kind.ATTRIBUTE, Kind.ITEM, Kind.ELEMENT):
+            yield (op := identity(op.args[0]))
+
+    def _makers(self, op: Op, at: Op) -> list[tuple[Op, Op]]:
+        """The calls that gave this object, each with the operation from which it has its name."""
+        if op.kind in (Kind.CALL, Kind.PHI):
+            return [(each, each) for each in definitions(op)]
+        stores = [each for each in self._stores(at.function).get(key(op), ()) if each.index < at.index]
+        if not stores or not dominates(stores[-1], at):
+            return []
+        store = stores[-1]
+        is_private = len(store.args[1].users) == 1
+        return [(store.args[1] if is_private else store, store)]
+
+    @memo
+    def _stores(self, function: Function) -> dict[Key, list[Op]]:
+        found: dict[Key, list[Op]] = {}
+        for op in function.body.ops:
+            if op.kind is Kind.STORE_ATTRIBUTE:
+                found.setdefault((*key(op.args[0]), op.name), []).append(op)
+            elif op.kind is Kind.STORE_ITEM and op.args[2:]:
+                step = (op.name,) if op.name != ANY else key(op.args[2])
+                found.setdefault((*key(op.args[0]), step), []).append(op)
+        return found
+
+    def _is_new(self, made: Op, seen: frozenset[Function] = frozenset()) -> bool:
+        program = self._program
+        if made.kind is not Kind.CALL:
+            return made.kind is Kind.OPERATOR and not made.name.endswith("_")
+        if operation := program.operation(made):
+            is_moved = made.method in torch_ops.GIVES_SAME_MODULE and made.receiver.kind is Kind.CALL
+            if is_moved and len(made.receiver.users) == 1:
+                return self._is_new(made.receiver, seen)
+            return not operation.aliases or operation.name in torch_ops.WRAPPERS
+        if made.method in torch_ops.GIVES_SAME_MODULE and made.method != "apply":
+            return len(made.receiver.users) == 1 and self._is_new(made.receiver, seen)
+        if program.symbols.callee(made).rpartition(".")[2] in torch_ops.PLAIN_LAYERS:
+            return True
+        callees = program.callees(made)
+        if any(isinstance(a, Function) and a.is_class for a in program.local_value(made.args[0])):
+            return Is.UNKNOWN not in program.local_value(made)
+        return bool(callees) and all(self._returns_new(call.function, seen) for call in callees)
+
+    def _returns_new(self, function: Function, seen: frozenset[Function]) -> bool:
+        exits = function.body.exits
+        return function not in seen and bool(exits) and all(
+            self._is_new(made, seen | {function}) and self._is_untouched([made], made, leaving)
+            for leaving in exits
+            for made in definitions(leaving.args[0])
+        )
+
+    def _is_untouched(self, chain: list[Op], start: Op, at: Op) -> bool:
+        """Whether nothing between the two gets the tensor, or a module that holds it."""
+        keys = {key(op) for op in chain}
+        owners = {key(op) for op in self._owners(chain[-1])} - keys
+        for op in members(at.function, after(start, at.bit) & before([at], start.bit)):
+            for used in op.inputs:
+                if key(used) in keys and not self._is_harmless(op, used, keys, key(chain[0])):
+                    return False
+                # A method of an outer object, or a function that is given one, reaches it too.
+                is_handed = op.kind is Kind.CALL or (op.kind is Kind.ATTRIBUTE and any(op.calls()))
+                if is_handed and key(used) in owners and not self._is_harmless(op, used, keys, ()):
+                    if op.kind is not Kind.ATTRIBUTE or not self._is_sibling_layer(op):
+                        return False
+        return True
+
+    def _is_sibling_layer(self, member: Op) -> bool:
+        return all(isinstance(atom, Layer) for atom in self._program.local_value(member))
+
+    def _is_harmless(self, user: Op, used: Op, keys: set[Key], tensor: Key) -> bool:
+        kind, program = user.kind, self._program
+        if kind in (Kind.PHI, Kind.NARROW, Kind.OPAQUE, Kind.ELEMENT):
+            return True
+        if kind is Kind.CALL:
+            operation = program.operation(user)
+            is_read = operation and not operation.aliases and "d" not in operation.letters
+            is_initialised = operation and operation.letters == torch_ops.INITIALISER
+            return bool(is_read or is_initialised) or program.symbols.callee(user) in _INSPECTING
+        if used.name == "data" and used.kind is Kind.ATTRIBUTE:
+            return True
+        if key(used) == tensor:
+            return user.name in _HARMLESS and (kind is Kind.ATTRIBUTE or user.name == "data")
+        if kind is Kind.STORE_ATTRIBUTE:
+            return user.args[1] is not used and (*key(used), user.name) not in keys
+        is_method = kind is Kind.ATTRIBUTE and any(user.calls()) and user.name not in _HARMLESS
+        return kind in (Kind.ATTRIBUTE, Kind.ITEM) and not is_method
+
+    def _keeps_to_itself(self, member: Op) -> bool:
+        """Whether its module's constructor made this attribute, and gave it to nothing else."""
+        if member.kind is not Kind.ATTRIBUTE:
+            return True
+        atoms = kinds(self._program.local_value(member.args[0]))
+        classes = [atom.cls for atom in atoms if isinstance(atom, Instance)]
+        is_known = all(isinstance(atom, (Instance, Layer, Inside)) or atom is Is.MODULE for atom in atoms)
+        return bool(atoms) and is_known and all(self._is_private(cls, member.name) for cls in classes)
+
+    @memo
+    def _is_private(self, cls: Function, name: str) -> bool:
+        program = self._program
+        building = self._building(cls)
+        if building is None:
+            return False
+        for access in program.classes.fields(cls, name):
+            if access.function not in building:
+                continue
+            if access.kind is Kind.STORE_ATTRIBUTE:
+                value = access.args[1]
+                if value.literal is not None and not (len(value.users) == 1 and self._is_made(value)):
+                    return False
+            elif not all(self._is_harmless(u, access, set(), key(access)) or self._only_initialises(u) for u in access.users):
+                return False
+        return True
+
+    def _is_made(self, value: Op) -> bool:
+        dotted = self._program.symbols.callee(value)
+        if dotted.rpartition(".")[2] in torch_ops.LAYER_CONTAINERS:
+            items = [each for given in value.args[1:] for each in _items(given)]
+            return all(len(each.users) == 1 and self._is_made(each) for each in items)
+        return all(each.literal is None or self._is_new(each) for each in definitions(value))
+
+    def _only_initialises(self, user: Op) -> bool:
+        """Whether `self.layer.weight` goes no further than an initialiser."""
+        if user.kind is not Kind.ATTRIBUTE or user.name not in torch_ops.PARAMETER_NAMES:
+            return False
+        return all(self._is_harmless(each, user, set(), key(user)) for each in user.users)
+
+    @memo
+    def _building(self, cls: Function) -> set[Function] | None:
+        """The methods that building an instance runs. None if `self` goes anywhere else."""
+        program = self._program
+        found = [f for each in program.classes.lineage(cls) for f in program.classes.methods(each, "__init__")]
+        for method in found:
+            for user in method.this.users if method.this else ():
+                if user.kind is Kind.CALL and program.symbols.callee(user) not in _INSPECTING:
+                    if user.method != "__init__":
+                        return None
+                elif user.name in torch_ops.PARAMETER_LISTS | torch_ops.MODULE_LISTS | {"apply"}:
+                    return None
+                elif user.kind is Kind.ATTRIBUTE:
+                    found += [f for f in program.classes.methods(cls, user.name) if f not in found]
+        is_known = all(name.startswith(("torch.nn.", "abc.")) for name in program.classes.outside_bases(cls))
+        return set(found) if is_known else None
+
+    def slot(self, target: Op) -> Slot | None:
+        """How every module that this may be keeps the tensor, if they agree."""
+        target = identity(target)
+        if target.kind is not Kind.ATTRIBUTE or not self._program.local_value(target).isdisjoint(TRAITS - {Is.FOREIGN, Is.INTEGER}):
+            return None
+        found: set[Slot | None] = set()
+        atoms = kinds(self._program.local_value(target.args[0]))
+        for atom in atoms - {Is.MODULE} if len(atoms) > 1 else atoms:
+            if isinstance(atom, Instance):
+                found |= self._slots_of_class(atom.cls, target.name)
+            elif not isinstance(atom, Inside):
+                found.add(_slot_of_layer(atom.name, target.name) if isinstance(atom, Layer) else None)
+        return found.pop() if len(found) == 1 else None
+
+    def _slots_of_class(self, cls: Function, name: str) -> set[Slot | None]:
+        classes = self._program.classes
+        if classes.member(cls, name) or classes.member(cls, "__setattr__"):
+            return {None}
+        stores = [op for op in classes.stores(cls, name) if op.args[1].literal is not None]
+        layers = {base.rpartition(".")[2] for base in classes.outside_bases(cls)} - {"Module"}
+        found = {self._slot_of_store(store) for store in stores}
+        found |= {_slot_of_layer(layer, name) for layer in layers if not stores or _slot_of_layer(layer, name)}
+        # Where the class has no such attribute, the old statement raised.
+        return found
+
+    def _slot_of_store(self, store: Op) -> Slot | None:
+        if getattr(getattr(store.node, "func", None), "attr", "") == "register_buffer":
+            return Slot(True, False)
+        found = set()
+        for made in definitions(store.args[1]):
+            flag = made.argument(1, "requires_grad") if made.kind is Kind.CALL else None
+            is_plain = self._program.symbols.callee(made).endswith(".Parameter")
+            is_plain = is_plain and (not flag or isinstance(flag.literal, bool))
+            if made.literal is not None:
+                found.add(Slot(False, not flag or flag.literal is True) if is_plain else None)
+        return found.pop() if len(found) == 1 else None
+
+
+def _slot_of_layer(layer: str, name: str) -> Slot | None:
+    if layer not in torch_ops.PLAIN_LAYERS:
+        return None
+    if name in torch_ops.BUFFER_NAMES:
+        return Slot(True, False)
+    return Slot(False, True) if name in ("weight", "bias") else None
+
+
+def _items(container: Op) -> list[Op]:
+    if container.kind is Kind.STORE_ITEM:
+        return [container.args[1]]
+    return list(container.inputs) if container.kind is Kind.COLLECT else [container]

@@ -1,0 +1,256 @@
+"""What an operation or a function saves for a backward pass, and what it writes.
+
+A function's *summary* speaks of its parameters and of outer variables, and is put into the caller's
+terms at each call. A callee that is not in sight saves the object that is called and its arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, after, before, bits
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.places import Place, Places
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.torch_ops import Operation
+from torchmend_codemods.analysis.values import Inside, Layer, Value
+
+_PRODUCTS = torch_ops.words("mul matmul mm bmm mv dot")
+_RUNNING_MODULES = torch_ops.words("functional_call checkpoint checkpoint_sequential data_parallel")
+_NO_FORWARD = (
+    torch_ops.MODULE_METHODS | library.CONTAINER_METHODS | torch_ops.words(
+        "append extend insert update step format join split __init__ backward"
+    )
+)
+_ACTIVE = frozenset((Kind.CALL, Kind.OPERATOR, Kind.ITEM, Kind.STORE_ITEM))
+
+
+class Save(NamedTuple):
+    """A graph holds `place`. The graph is that of a result, or is kept by the store `stash`."""
+
+    place: Place | None  # In a summary, None is the function's result.
+    stash: Op | None = None
+
+
+class Window(NamedTuple):
+    """The operations during which a graph is alive, if `sink` leads to a backward pass."""
+
+    during: int
+    closing: int  # Calls that run that backward pass, so that only part of each is inside.
+    sink: Op
+
+
+class Effects:
+    def __init__(self, program: Program, places: Places, gradients: Gradients) -> None:
+        self._program, self._places, self._gradients = program, places, gradients
+        self._saves: Solver[Function, Save] = Solver(self._summarise_saves)
+        self._writes: Solver[Function, Place] = Solver(self._summarise_writes)
+        # What the graphs that outlive a call have saved.
+        self.saved_by = self._saves.ask
+        self.written_by = self._writes.ask
+
+    def saves(self, op: Op) -> set[Save]:
+        """What one operation saves, for a graph that goes somewhere."""
+        program = self._program
+        if op.kind not in _ACTIVE or program.operations.is_grad_off(op):
+            return set()
+        operation = program.operation(op)
+        if operation or op.kind is not Kind.CALL:
+            is_kept = operation and "d" in operation.letters and self._goes_on(op, operation)
+            saved = self._saved_operands(op, operation) if operation and is_kept else ()
+            return {Save(place) for each in saved for place in self._places.named(each)}
+        found = set()
+        for call in program.callees(op):
+            for place, stash in self.saved_by(call.function):
+                mapped = self._places.at_caller(place, call) if place else {Place(op)}
+                found |= {Save(each, stash) for each in mapped}
+        if not program.callees(op) and (self._gradients.sinks(op) or self._is_caught(op)):
+            found |= {Save(place) for place in self._saved_by_unseen(op)}
+        return found
+
+    def _goes_on(self, op: Op, operation: Operation) -> bool:
+        if "s" not in operation.letters and "r" not in operation.letters:
+            return False
+        gradients = self._gradients
+        return bool(gradients.sinks(self._result(op))) and gradients.is_tracked(op)
+
+    def _result(self, op: Op) -> Op:
+        """What has the operation's graph: its value, or the tensor that it wrote."""
+        operation = self._program.operation(op)
+        is_statement = operation and operation.writes and not op.users
+        subject = operation.subject if operation and is_statement else None
+        return self._gradients.base(subject) if subject else op
+
+    def _saved_operands(self, op: Op, operation: Operation) -> list[Op]:
+        operands = list(operation.inputs) if "s" in operation.letters else []
+        if operation.name == "index":
+            operands = operands[1:]
+        elif operation.plain_name in _PRODUCTS and len(operands) == 2:
+            # Each factor is needed for the other's gradient.
+            pairs = (operands, operands[::-1])
+            operands = [one for one, other in pairs if self._gradients.is_tracked(other)]
+        if operation.writes:
+            operands = [each for each in operands if each is not operation.subject]
+        return operands + [op] * ("r" in operation.letters)
+
+    def _is_caught(self, call: Op) -> bool:
+        """Whether a forward hook may keep the graph of a call whose result is dropped."""
+        return not call.users and self._program.features.has(Feature.FORWARD_HOOKS)
+
+    def _saved_by_unseen(self, call: Op) -> Iterator[Place]:
+        program, named = self._program, self._places.named
+        dotted, callee = program.symbols.callee(call), call.args[0]
+        name = callee.name.rpartition(".")[2] if not dotted else dotted.rpartition(".")[2]
+        if call.method in _NO_FORWARD or (dotted and "." not in dotted):
+            return
+        if dotted.startswith(("torch.nn.", "torch.optim.", "torch.utils.data", "copy.", "tqdm")):
+            if name not in _RUNNING_MODULES:
+                return
+        value = program.known(callee)
+        is_layer = any(isinstance(atom, Layer) for atom in value)
+        is_method = call.method and not is_layer and not self._is_child(callee)
+        modules = [] if dotted else [call.receiver if is_method else callee]
+        modules += call.inputs[1:] if name in _RUNNING_MODULES else ()
+        yield from (place.plus(ANY) for module in modules for place in named(module))
+        yield from (place for given in call.inputs[1:] for place in named(given))
+        if not all(isinstance(a, Layer) and a.name in torch_ops.PLAIN_LAYERS for a in value):
+            yield Place(call)
+
+    def _is_child(self, callee: Op) -> bool:
+        """Whether `self.x` is a stored object, and not a method that may use all of self."""
+        cls = self._program.classes.class_of_self(callee.args[0])
+        return bool(cls and self._program.classes.stores(cls, callee.name))
+
+    @memo
+    def windows(self, op: Op, stash: Op | None) -> list[Window]:
+        """When the graph that `op` makes is alive."""
+        gradients, function = self._gradients, op.function
+        strong, weak, freeing = [], [], []
+        for carrier, user in gradients.carriers(self._result(op)):
+            direct, _ = gradients.step(user, carrier)
+            sinks = gradients.sinks_through(user, carrier)
+            freeing += [user] * any(map(gradients.frees, direct))
+            if backward := next(filter(gradients.is_backward, sinks), None):
+                strong.append((carrier, user, backward, backward in direct))
+            weak += [(carrier, user, sink) for sink in sinks if not gradients.is_backward(sink)]
+        found = []
+        for carrier, user, backward, closes in strong:
+            during = before([user], carrier.bit)
+            found.append(Window(during | user.bit * (not closes), user.bit, backward))
+        if not stash and not weak and self._is_caught(op) and not op.users:
+            passes = [each for each in function.body.ops if gradients.is_backward(each)]
+            found += [Window(after(op, bits(passes)) & before([each]), 0, each) for each in passes]
+        if stash:
+            return [self._kept(op, stash, freeing)]
+        unfreed = after(op, bits(freeing)) if weak else 0
+        for carrier, user, sink in weak:
+            during = before([user], carrier.bit) | user.bit
+            found.append(Window(during & unfreed & ~bits(freeing), 0, sink))
+            is_kept = sink.kind in STORES or sink.kind is Kind.YIELD
+            if is_kept and unfreed & user.bit and sink in gradients.step(user, carrier)[0]:
+                found.append(self._kept(user, sink, freeing))
+        return [window for window in found if window.during or window.closing]
+
+    def _kept(self, start: Op, sink: Op, freeing: list[Op]) -> Window:
+        stops = bits(freeing)
+        during = after(start, stops)
+        return Window(during & ~stops, during & stops, sink)
+
+    def is_open(self, window: Window, op: Op, at: Op, is_early: bool) -> bool:
+        """Whether the graph that `op` made is still needed when `at` writes.
+
+        `is_early` says that a backward pass inside `at` may come after the write.
+        """
+        if not (window.during | window.closing * is_early) & at.bit:
+            return False
+        gradients, sink = self._gradients, window.sink
+        ends = gradients.ends(sink)
+        if sink.kind not in STORES:
+            return bool(ends)
+        stops = bits(each for end in ends if gradients.frees(end) for each in gradients.runs(at.function, end))
+        is_reached = after(op, stops) & at.bit and (is_early or not stops & at.bit)
+        return bool(ends and is_reached)
+
+    def leaves(self, op: Op, stash: Op | None) -> Iterator[Op | None]:
+        """How the graph outlives its function: None by the result, or else by that store."""
+        gradients = self._gradients
+        sinks = gradients.sinks(self._result(op))
+        if stash is None and all(sink.kind in EXITS for sink in sinks):
+            yield from [None] * bool(sinks)
+            return
+        last = 1 << op.function.body.last
+        for window in self.windows(op, stash):
+            sink = window.sink
+            if sink.kind in EXITS and window.during & sink.bit:
+                yield None
+            elif sink.kind in STORES and window.during & last and not self._is_freed(op, sink):
+                yield sink
+
+    def _is_freed(self, op: Op, store: Op) -> bool:
+        """Whether the function reads back what it stored, and runs backward on every path."""
+        function, gradients = op.function, self._gradients
+        loads = [each for each in function.body.named.get(store.name, ()) if each.kind is Kind.ATTRIBUTE]
+        sinks = (sink for load in loads for sink in gradients.sinks(load))
+        stops = bits(sink for sink in sinks if sink.function is function and gradients.frees(sink))
+        return bool(stops) and not after(op, stops) >> function.body.last
+
+    def _summarise_saves(self, function: Function) -> Iterator[Save]:
+        places, body = self._places, function.body
+        results = {place for op in body.exits if op.args for place in places.named(op.args[0])}
+        for op in body.ops:
+            for place, stash in self.saves(op):
+                assert place
+                aliases = places.aliases(place)
+                outer: list[Place | None] = [each for each in aliases if each.outlives(function)]
+                outer += [None] * (not results.isdisjoint(aliases))
+                for keeper in set(self.leaves(op, stash)) if outer else ():
+                    yield from (Save(each, keeper) for each in outer)
+
+    def writes(self, op: Op) -> set[Place]:
+        """What one operation writes, where the version counter sees it today."""
+        program, named = self._program, self._places.named
+        if op.kind not in _ACTIVE:
+            return set()
+        targets = [each for each in self.targets(op) if not self.is_hidden(each)]
+        found = {place for target in targets for place in named(target)}
+        for call in program.callees(op):
+            for place in self.written_by(call.function):
+                found |= self._places.at_caller(place, call)
+        if op.method in ("step", "load_state_dict") and not program.callees(op):
+            found |= {place.plus(ANY) for place in named(op.receiver)}
+        return found
+
+    def targets(self, op: Op) -> list[Op]:
+        """The operands that it writes itself, with no function of the project in between."""
+        program = self._program
+        if op.kind is Kind.STORE_ITEM:
+            is_indexed = op.args[2:] and not op.name.isidentifier()
+            return [op.args[0]] if is_indexed and program.may_be_tensor(op.args[0]) else []
+        if operation := program.operation(op):
+            return operation.written
+        is_in_place = op.kind is Kind.CALL and op.args[1:] and not program.symbols.callee(op)
+        return [op.args[1]] if is_in_place and self._works_in_place(op.args[0]) else []
+
+    def _works_in_place(self, layer: Op) -> bool:
+        value: Value = self._program.known(layer)
+        atoms = (atom.atom if isinstance(atom, Inside) else atom for atom in value)
+        if any(isinstance(atom, Layer) and atom.is_varied and "Loss" not in atom.name for atom in atoms):
+            return True
+        is_activation = any(isinstance(atom, Layer) and atom.name not in torch_ops.PLAIN_LAYERS for atom in value)
+        return is_activation and self._program.features.has(Feature.SET_IN_PLACE)
+
+    def is_hidden(self, target: Op) -> bool:
+        """Whether a write goes through `.data` in the same expression, and so is a site itself."""
+        base = self._gradients.base(target)
+        variables = base.function.body.variables
+        return base.name == "data" and base not in variables and target not in variables
+
+    def _summarise_writes(self, function: Function) -> Iterable[Place]:
+        written = {place for op in function.body.ops for place in self.writes(op)}
+        aliases = (alias for place in written for alias in self._places.aliases(place))
+        return [place for place in aliases if place.outlives(function)]

@@ -1,0 +1,312 @@
+"""Lowers expressions and assignment targets to operations.
+
+What only moves values is spelled out here, so that nothing later has to know it: `getattr` and
+`setattr`, `register_buffer`, `append`, and the unpacking of `zip` and `enumerate`.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torchmend_codemods.analysis.builder import Builder
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity
+from torchmend_codemods.errors import SourceError
+from torchmend_codemods.source import MAX_NESTING, TOO_DEEP
+
+OPERATORS: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"},
+    **{ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.MatMult: "matmul"},
+    **{ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"},
+    **{ast.LShift: "bitwise_left_shift", ast.RShift: "bitwise_right_shift"},
+    **{ast.USub: "neg", ast.UAdd: "positive", ast.Invert: "bitwise_not"},
+    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+}
+_REGISTERING = ("register_buffer", "register_parameter", "add_module", "register_module")
+_SEQUENCES = (ast.Tuple, ast.List)
+
+
+class Expressions(Builder):
+    FILLING = frozenset(("append", "appendleft", "extend", "insert", "clear"))
+    _lowerings: ClassVar[dict[type, Any]] = {}
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self._depth = 0
+        self._at = self.body.at
+        self._rebound_elsewhere = function.module.declared["nonlocal" if function.outer else "global"]
+
+    def value(self, node: ast.expr) -> Op:
+        self._depth += 1
+        if self._depth > MAX_NESTING:
+            raise SourceError(TOO_DEEP)
+        op: Op = self._lowerings[type(node)](self, node)
+        self._at[node] = op
+        self._depth -= 1
+        return op
+
+    def _Name(self, node: ast.Name) -> Op:
+        known = self.variables.get(node.id)
+        if known is None:
+            return self.emit(Kind.FREE, node, node.id)
+        if node.id in self._rebound_elsewhere and node.id not in self.declared_free:
+            return self.emit(Kind.PHI, node, "", (known, self.emit(Kind.FREE, node, node.id)))
+        return known
+
+    def _Constant(self, node: ast.Constant) -> Op:
+        return self.emit(Kind.CONSTANT, node, node.value if type(node.value) is str else "")
+
+    def _Attribute(self, node: ast.Attribute) -> Op:
+        return self.emit(Kind.ATTRIBUTE, node, node.attr, (self.value(node.value),))
+
+    def _Subscript(self, node: ast.Subscript) -> Op:
+        container, index = self.value(node.value), self.value(node.slice)
+        return self.emit(Kind.ITEM, node, _key(index), (container, index))
+
+    def _Starred(self, node: ast.Starred) -> Op:
+        return self.emit(Kind.ELEMENT, node, "*", (self.value(node.value),))
+
+    def _Call(self, node: ast.Call) -> Op:
+        callee = self.value(node.func)
+        given = [self.value(argument) for argument in node.args]
+        name = callee.name
+        if callee.kind is Kind.FREE and name == "getattr" and len(given) > 1:
+            spelled = given[1].name if given[1].kind is Kind.CONSTANT else ""
+            found = self.emit(Kind.ATTRIBUTE, node, spelled or ANY, (*given[: 1 if spelled else 2],))
+            return self.emit(Kind.PHI, node, "", (found, given[2])) if given[2:] else found
+        if callee.kind is Kind.FREE and name == "setattr" and len(given) == 3:
+            return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[1]), (given[0], given[2]))
+        keywords = {each.arg or "**": self.value(each.value) for each in node.keywords}
+        is_method = callee.kind is Kind.ATTRIBUTE and isinstance(node.func, ast.Attribute)
+        if is_method and name in _REGISTERING and len(given) > 1:
+            stored = callee.args[0], given[1]
+            return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[0]), stored)
+        call = self.emit(Kind.CALL, node, "", (callee, *given))
+        if keywords:
+            self.add_keywords(call, keywords)
+        if isinstance(node.func, ast.Attribute) and name in self.FILLING:
+            self._fill(node, node.func.value, callee, given)
+        return call
+
+    def _fill(self, node: ast.Call, container: ast.expr, method: Op, given: list[Op]) -> None:
+        if method.name == "clear":
+            self.empty(container)
+        elif given:
+            item = given[-1]
+            if method.name == "extend":
+                item = self.emit(Kind.ELEMENT, node, "*", (item,))
+            self.store_item(node, container, (method.args[0], item), ANY)
+
+    def empty(self, container: ast.expr) -> None:
+        if isinstance(container, ast.Name) and container.id in self.variables:
+            self.variables[container.id] = self.emit(Kind.COLLECT, container, "list")
+
+    def store_item(self, node: ast.AST, container: ast.expr, args: tuple[Op, ...], key: str) -> Op:
+        op = self.emit(Kind.STORE_ITEM, node, key, args)
+        if isinstance(container, ast.Name) and self.variables.get(container.id) is args[0]:
+            self.variables[container.id] = op
+            self.body.bindings.setdefault(container.id, []).append(op)
+        return op
+
+    def operator(self, node: ast.AST, symbol: ast.AST, operands: tuple[Op, ...], in_place: bool = False) -> Op:
+        name = OPERATORS.get(type(symbol))
+        if name is None:
+            return self.emit(Kind.OPAQUE, node, "test", operands)
+        return self.emit(Kind.OPERATOR, node, name + "_" * (in_place and name != "matmul"), operands)
+
+    def _BinOp(self, node: ast.BinOp) -> Op:
+        return self.operator(node, node.op, (self.value(node.left), self.value(node.right)))
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Op:
+        return self.operator(node, node.op, (self.value(node.operand),))
+
+    def _Compare(self, node: ast.Compare) -> Op:
+        return self.operator(node, node.ops[0], self._values([node.left, *node.comparators]))
+
+    def _BoolOp(self, node: ast.BoolOp) -> Op:
+        return self.emit(Kind.PHI, node, "", self._values(node.values))
+
+    def _IfExp(self, node: ast.IfExp) -> Op:
+        self.value(node.test)
+        start, ends, values = self.leave(), [], []
+        for holds, branch in ((True, node.body), (False, node.orelse)):
+            self.branch(start)
+            self.narrow(node.test, holds)
+            values.append(self.value(branch))
+            ends.append(self.leave())
+        self.merge(ends)
+        return self.emit(Kind.PHI, node, "", tuple(values))
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Op:
+        self.bind(node.target.id, value := self.value(node.value))
+        return value
+
+    def _Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Op:
+        items = self._values(node.elts)
+        is_fixed = isinstance(node, ast.Tuple) and not any(map(_is_starred, node.elts))
+        return self.emit(Kind.COLLECT, node, "tuple" if is_fixed else "list", items)
+
+    def _Dict(self, node: ast.Dict) -> Op:
+        keyed, others = {}, []
+        for key, value in zip(node.keys, node.values, strict=True):
+            name = _key(self.value(key)) if key else ANY
+            item = self.value(value)
+            if name != ANY:
+                keyed[name] = item
+            else:
+                others.append(item if key else self.emit(Kind.ITEM, value, ANY, (item, item)))
+        op = self.emit(Kind.COLLECT, node, "dict", tuple(others))
+        self.add_keywords(op, keyed)
+        return op
+
+    def _ListComp(self, node: ast.ListComp | ast.DictComp | ast.GeneratorExp) -> Op:
+        contexts, heads = self.contexts, []
+        names = [n.id for g in node.generators for n in ast.walk(g.target) if isinstance(n, ast.Name)]
+        hidden = {name: self.variables[name] for name in names if name in self.variables}
+        growing = self.emit(Kind.COLLECT, node, "dict" if isinstance(node, ast.DictComp) else "list")
+        for generator in node.generators:
+            iterable = self.value(generator.iter)
+            if isinstance(node, ast.GeneratorExp):
+                self.contexts = (None,)
+            heads.append(self.open_loop())
+            if len(heads) == 1:
+                growing = self.emit(Kind.PHI, node, "", (growing,))
+            self.iterate(generator.target, iterable)
+            for test in generator.ifs:
+                self.value(test)
+                self.narrow(test, True)
+        if isinstance(node, ast.DictComp):
+            self.value(node.key)
+        item = self.value(node.value if isinstance(node, ast.DictComp) else node.elt)
+        filled = self.emit(Kind.STORE_ITEM, node, ANY, (growing, item))
+        self.add_inputs(growing, [filled])
+        end = self.leave()
+        for head in reversed(heads):
+            self.close_loop(head, [end])
+        self.branch(end)
+        for name in names:
+            self.variables.pop(name, None)
+        self.variables.update(hidden)
+        self.contexts = contexts
+        return filled
+
+    def _Yield(self, node: ast.Yield | ast.YieldFrom) -> Op:
+        given = (self.value(node.value),) if node.value else ()
+        if isinstance(node, ast.YieldFrom):
+            given = (self.emit(Kind.ELEMENT, node, "*", given),)
+        self.body.exits.append(op := self.emit(Kind.YIELD, node, "", given))
+        return op
+
+    def _Await(self, node: ast.Await) -> Op:
+        return self.emit(Kind.PHI, node, "await", (self.value(node.value),))
+
+    def _other(self, node: ast.expr) -> Op:
+        parts = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        name = "slice" if isinstance(node, ast.Slice) else "text"
+        return self.emit(Kind.OPAQUE, node, name, self._values(parts))
+
+    def _values(self, nodes: Sequence[ast.expr]) -> tuple[Op, ...]:
+        return tuple([self.value(node) for node in nodes])
+
+    def define(self, node: Any) -> Op:
+        """A function, lambda or class. What stands outside its body is evaluated now."""
+        decorators = [self.value(each) for each in getattr(node, "decorator_list", ())]
+        defaults: dict[str, Op] = {}
+        inputs: tuple[Op, ...] = ()
+        if isinstance(node, ast.ClassDef):
+            inputs = self._values(node.bases)
+        else:
+            given = node.args
+            if given.defaults or given.kwonlyargs:
+                named = [*given.posonlyargs, *given.args][::-1]
+                pairs = [*zip(named, given.defaults[::-1], strict=False)]
+                pairs += zip(given.kwonlyargs, given.kw_defaults, strict=True)
+                defaults = {each.arg: self.value(default) for each, default in pairs if default}
+            if self.function.outer and not self.function.is_class:
+                inputs = self._captured(node)
+        op = self.emit(Kind.DEFINE, node, getattr(node, "name", ""), inputs)
+        function = self.body.defined[op] = Function(self.function.module, node, op)
+        function.decorators, function.defaults = decorators, defaults
+        return op
+
+    def _captured(self, node: ast.AST) -> tuple[Op, ...]:
+        inside = list(ast.walk(node))
+        names = {each.id for each in inside if isinstance(each, ast.Name)}
+        names -= {each.arg for each in inside if isinstance(each, ast.arg)}
+        return tuple(self.variables[name] for name in sorted(names & self.variables.keys()))
+
+    def assign(self, target: ast.expr, value: Op) -> None:
+        if isinstance(target, ast.Name):
+            self.bind(target.id, value)
+        elif isinstance(target, ast.Attribute):
+            stored = self.value(target.value), value
+            self._at[target] = self.emit(Kind.STORE_ATTRIBUTE, target, target.attr, stored)
+        elif isinstance(target, ast.Subscript):
+            container, index = self.value(target.value), self.value(target.slice)
+            parts = container, value, index
+            self._at[target] = self.store_item(target, target.value, parts, _key(index))
+        elif isinstance(target, ast.Starred):
+            self.assign(target.value, self.emit(Kind.COLLECT, target, "list", (value,)))
+        elif isinstance(target, _SEQUENCES):
+            self._unpack(target.elts, value)
+
+    def _unpack(self, targets: list[ast.expr], value: Op) -> None:
+        is_fixed = not any(map(_is_starred, targets))
+        is_literal = value.kind is Kind.COLLECT and value.name == "tuple"
+        for position, target in enumerate(targets):
+            if is_fixed and is_literal and len(value.args) == len(targets):
+                self.assign(target, value.args[position])
+            else:
+                key = str(position) if is_fixed else ANY
+                self.assign(target, self.emit(Kind.UNPACK, target, key, (value,)))
+
+    def iterate(self, target: ast.expr, iterable: Op, node: ast.AST | None = None) -> None:
+        """Bind the target of a loop. The items of one `zip` share its node."""
+        source = identity(iterable)
+        callee = source.args[0] if source.kind is Kind.CALL else None
+        name = callee.name if callee and callee.kind is Kind.FREE else ""
+        targets = target.elts if isinstance(target, _SEQUENCES) else []
+        given = source.args[1:]
+        is_plain = not any(map(_is_starred, [*targets, *(each.node for each in given)]))
+        if name == "zip" and is_plain and len(targets) == len(given):
+            for each, part in zip(targets, given, strict=True):
+                self.iterate(each, part, source.node)
+        elif name == "enumerate" and is_plain and len(targets) == 2 and given:
+            self.assign(targets[0], self.emit(Kind.OPAQUE, targets[0], "count"))
+            self.iterate(targets[1], given[0], node)
+        else:
+            self.assign(target, self.emit(Kind.ELEMENT, node or target, "", (iterable,)))
+
+    def narrow(self, test: ast.expr, holds: bool) -> None:
+        """Note what `isinstance` and `is_tensor` say where the test holds, or fails."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            self.narrow(test.operand, not holds)
+        elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
+            for part in test.values:
+                self.narrow(part, holds)
+        elif holds and isinstance(test, ast.Call) and test.args:
+            call, tested = self._at[test], test.args[0]
+            if call.kind is Kind.CALL and call.args[0].name.endswith(("isinstance", "is_tensor")):
+                if isinstance(tested, ast.Name) and tested.id in self.variables:
+                    classes = call.args[2] if len(call.args) > 2 else call.args[0]
+                    refined = self.variables[tested.id], classes
+                    self.variables[tested.id] = self.emit(Kind.NARROW, test, "", refined)
+
+
+_SAME_AS = {
+    **{"List": "_Tuple", "Set": "_Tuple", "YieldFrom": "_Yield", "Lambda": "define"},
+    **dict.fromkeys(("SetComp", "DictComp", "GeneratorExp"), "_ListComp"),
+}
+for _kind in ast.expr.__subclasses__():
+    _name = _SAME_AS.get(_kind.__name__, f"_{_kind.__name__}")
+    Expressions._lowerings[_kind] = getattr(Expressions, _name, Expressions._other)
+
+
+def _key(index: Op) -> str:
+    constant = index.literal
+    return str(constant) if type(constant) in (str, int) else ANY
+
+
+def _is_starred(node: ast.AST) -> bool:
+    return isinstance(node, ast.Starred)

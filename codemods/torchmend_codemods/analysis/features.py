@@ -1,0 +1,88 @@
+"""Features that some file of the project mentions. A mention defeats a proof of their absence."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum
+
+from torchmend_codemods.analysis.project import Project
+
+
+class Feature(Enum):
+    """Words that show the feature, and a pattern that counts in files with one of more words."""
+
+    AUTOCAST = (
+        "autocast set_autocast_enabled amp GradScaler mixed_precision Accelerator accelerate "
+        "lightning pytorch_lightning Fabric deepspeed fp16 bf16 TrainingArguments fastai ignite "
+        "composer MixedPrecision MixedPrecisionPolicy",
+    )
+    OTHER_FLOATS = (
+        "bfloat16 float16 HalfTensor DoubleTensor BFloat16Tensor set_default_dtype torch_dtype "
+        "set_default_tensor_type grad_dtype float8_e4m3fn float8_e5m2",
+        "half double float64 getattr",
+        r"\.(?:half|double)\(|(?:torch|th)\.(?:half|double|float64)\b|getattr\(\s*torch\s*,",
+    )
+    DEVICES = (
+        "cuda xpu mps npu xla set_default_device device_map Accelerator lightning "
+        "pytorch_lightning",
+        "meta device",
+        r"""["']meta["']|\.to\((?:[\w.]*\.)?device\b|\bdevice\s*=\s*(?!["']cpu|[\w.]+\.device\b)""",
+    )
+    MEMORY_FORMATS = ("channels_last channels_last_3d",)
+    SPARSE = (
+        "to_sparse to_sparse_coo to_sparse_csr sparse_coo_tensor sparse_csr_tensor SparseAdam",
+        "sparse",
+        r"sparse\s*=\s*(?!False)|torch\.sparse\.",
+    )
+    GRADIENT_GRAPHS = ("", "create_graph", r"create_graph\s*=\s*(?!False)")
+    GRADIENT_DTYPES = ("grad_dtype",)
+    FORWARD_HOOKS = ("register_forward_hook",)
+    CACHED_PARAMETRIZATIONS = ("", "cached", r"\.cached\(\)")
+    PACKING = ("pack_padded_sequence pack_sequence PackedSequence",)
+    FULL_GRAPHS = ("", "fullgraph export", r"fullgraph\s*=\s*(?!False)|torch\.export\.export\(")
+    COMPILING = ("_dynamo", "compile", r"torch\.compile\b|\.compile\(\)")
+    TRACING = ("trace_module", "trace onnx", r"jit\.trace\b|import trace\b|onnx\.export\b")
+    SCRIPTING = ("script_method ScriptModule", "script", r"jit\.script\b|import script\b")
+    SYMBOLIC_TRACING = ("symbolic_trace Tracer make_fx prepare_fx create_feature_extractor",)
+    FORWARD_MODE = ("forward_ad jvp jacfwd linearize", "forward", "forward-mode")
+    FUNCTION_TRANSFORMS = ("functorch", "func", r"torch\.func\b|from torch import .*\bfunc\b")
+    SET_IN_PLACE = ("", "inplace", r"\b(?!self\b)\w+\.inplace\s*=\s*(?!False)")
+    FREED_STORAGE = ("", "resize_", r"storage\(\)\.resize_\(")
+    # What makes parameters share storage, where no single operation shows it.
+    SHARED_STORAGE = (
+        "from_pretrained share_memory share_memory_ spectral_norm weight_norm parametrize "
+        "parametrizations vector_to_parameters gradient_as_bucket_view flatten_parameters "
+        "FullyShardedDataParallel fully_shard ZeroRedundancyOptimizer swap_tensors data_ptr "
+        "functional_call _weight from_dlpack to_dlpack tie_weights CUDAGraph",
+        "assign mmap prune",
+        r"(?:assign|mmap)\s*=\s*(?!False)|utils(?:\.| import )prune",
+    )
+
+    def __init__(self, words: str, candidates: str = "", pattern: str = "") -> None:
+        self.words, self.candidates, self.pattern = words.split(), candidates.split(), pattern
+
+
+class Features:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._known: dict[str, bool] = {}
+
+    def has(self, *features: Feature) -> bool:
+        """Whether any file mentions any of them."""
+        for feature in features:
+            if feature.name not in self._known:
+                self._known[feature.name] = self._search(feature)
+            if self._known[feature.name]:
+                return True
+        return False
+
+    @property
+    def mixes_floats(self) -> bool:
+        return self.has(Feature.OTHER_FLOATS, Feature.AUTOCAST)
+
+    def _search(self, feature: Feature) -> bool:
+        mentioning = self._project.mentioning
+        if any(map(mentioning, feature.words)):
+            return True
+        files = (file for word in feature.candidates for file in mentioning(word))
+        return any(re.search(feature.pattern, file.text) for file in dict.fromkeys(files))

@@ -1,0 +1,230 @@
+"""Where autograd graphs come from, and where they go.
+
+A value is *tracked* if it may require grad. It then *carries* a graph to what is computed from it.
+A *sink* is where that ends: a backward pass, a return, a store, or a call that is not in sight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.callgraph import Context, outermost
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Function, Kind, Op, uses
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.values import Is, is_only
+
+_UNTRACKED = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY, Is.BUFFER})
+_HOLDING = frozenset(
+    (Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM, Kind.STORE_ITEM)
+)
+_NOT_CARRYING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr type id super format")
+STORES = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.STORE_ITEM))
+EXITS = frozenset((Kind.RETURN, Kind.YIELD))
+_YES = (True,)
+
+
+class Gradients:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._is_grad_off = program.operations.is_grad_off
+        self._tracked: Solver[tuple[Op, bool], bool] = Solver(self._is_tracked)
+        self._sinks: Solver[Op, Op] = Solver(self._find_sinks)
+        self._ends: Solver[Op, Op] = Solver(self._find_ends)
+        self._callers: Solver[Function, Op] = Solver(self._find_callers)
+        # The sinks that the value's graph reaches, in its function and in those that it calls.
+        self.sinks = self._sinks.ask
+        # For a sink, the backward passes that it leads to, and the returns to callers unseen.
+        self.ends = self._ends.ask
+
+    def is_tracked(self, op: Op, by_callers: bool = False) -> bool:
+        """Unless `by_callers`, any parameter is."""
+        return bool(self._tracked.ask((op, by_callers)))
+
+    def _is_tracked(self, key: tuple[Op, bool]) -> Iterable[bool]:
+        op, by_callers = key
+        inputs = self._tracked_inputs(op, by_callers)
+        if inputs is None or self._is_flagged(op):
+            return _YES
+        return _YES if any([self._tracked.ask((each, by_callers)) for each in inputs]) else ()
+
+    def _tracked_inputs(self, op: Op, by_callers: bool) -> Iterable[Op] | None:
+        """What the value inherits `requires_grad` from; None if it may have that by itself."""
+        program, kind = self._program, op.kind
+        if kind is Kind.CONSTANT or kind is Kind.OPAQUE or kind is Kind.IMPORT:
+            return ()
+        if kind in _HOLDING:
+            return op.inputs if kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
+        if kind is Kind.FREE:
+            return program.symbols.bindings(op)
+        if operation := program.operation(op):
+            flag = op.keywords.get("requires_grad")
+            if flag or operation.name in ("Parameter", "requires_grad_"):
+                flag = flag or next(iter(operation.operands[1:]), None)
+                return () if flag and flag.literal is False else None
+            if "d" not in operation.letters or (self._is_grad_off(op) and not operation.aliases):
+                return operation.aliased if operation.writes else ()
+            return operation.inputs
+        if is_only(program.local_value(op), _UNTRACKED) or op.name in torch_ops.METADATA:
+            return ()
+        if kind is Kind.ATTRIBUTE and op.name == "grad":
+            return None if program.features.has(Feature.GRADIENT_GRAPHS) else ()
+        if kind is Kind.PARAMETER and by_callers:
+            given = program.graph.arguments(op)
+            return list(filter(None, given)) if given and all(given) else None
+        dotted = program.symbols.callee(op)
+        if dotted in library.COLLECTING | library.JOINING | library.CHOOSING:
+            return op.inputs[1:]
+        is_batch = dotted.endswith(".DataLoader") and "collate_fn" not in op.keywords
+        if is_batch or (dotted == "torch.autograd.grad" and "create_graph" not in op.keywords):
+            return ()
+        callees = program.callees(op) if by_callers else []
+        exits = [each for call in callees for each in call.function.body.exits]
+        return [each.args[0] for each in exits if each.args] or None
+
+    def _is_flagged(self, op: Op) -> bool:
+        return any(user.name.startswith("requires_grad") and user.args[0] is op and (
+            user.kind is Kind.STORE_ATTRIBUTE or user.name == "requires_grad_"
+        ) for user in op.users)
+
+    def is_backward(self, op: Op) -> bool:
+        if op.kind is not Kind.CALL or not op.args[0].name.endswith(("backward", "grad")):
+            return False
+        dotted = self._program.symbols.callee(op)
+        return dotted in ("torch.autograd.grad", "torch.autograd.backward") or (
+            op.method in ("backward", "manual_backward") and not self._is_wrapper(op)
+        )
+
+    def _is_wrapper(self, op: Op) -> bool:
+        """Whether `x.backward()` is a method of the project, and not of a tensor."""
+        value = self._program.local_value(op.args[0])
+        return bool(self._program.graph.callees(op, value))
+
+    def frees(self, sink: Op) -> bool:
+        """Whether this is a backward pass that lets go of the graph."""
+        flags = [sink.keywords.get(name) for name in ("retain_graph", "create_graph")]
+        flags.append(sink.argument(1, "retain_variables") if sink.method == "backward" else None)
+        return self.is_backward(sink) and not any(flag and flag.literal for flag in flags)
+
+    def _find_sinks(self, op: Op) -> Iterator[Op]:
+        for user in op.users:
+            yield from self.sinks_through(user, op)
+
+    def sinks_through(self, user: Op, used: Op) -> set[Op]:
+        found, onward = self.step(user, used)
+        return found.union(*map(self.sinks, onward))
+
+    def step(self, user: Op, used: Op) -> tuple[set[Op], list[Op]]:
+        """The sinks that one use reaches at once, and the values that carry the graph on."""
+        kind = user.kind
+        if kind in EXITS or kind is Kind.STORE_FREE:
+            return {user}, []
+        if kind is Kind.STORE_ATTRIBUTE:
+            return ({user} if user.args[1] is used and user.name != "data" else set()), []
+        if kind is Kind.STORE_ITEM and user.args[0] is not used:
+            return self._stored(user, user.args[0])
+        if kind is Kind.CALL:
+            return self._passed(user, used)
+        if kind is Kind.ATTRIBUTE:
+            is_cut = user.name in ("data", "grad") or user.name in torch_ops.METADATA
+            return set(), [] if is_cut else [user]
+        if kind is Kind.OPERATOR:
+            is_cut = user.name in torch_ops.COMPARISONS or self._is_grad_off(user)
+            return set(), [] if is_cut else [user]
+        return set(), [user] if kind in _HOLDING or kind is Kind.DEFINE else []
+
+    def _stored(self, store: Op, container: Op) -> tuple[set[Op], list[Op]]:
+        whole = self.base(outermost(container))
+        if self.is_cut(whole):
+            return set(), []
+        is_shared = whole.kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER)
+        is_variable = store.users or store in store.function.body.variables
+        keeps = {store} if is_shared and store.kind is Kind.STORE_ITEM else set()
+        return keeps, [store] if is_variable else [store, whole]
+
+    def is_cut(self, op: Op) -> bool:
+        return op.name == "data" or op.method == "detach"
+
+    def base(self, op: Op) -> Op:
+        """The tensor that this is a differentiable view of, or else itself."""
+        while (operation := self._program.operation(op)) and not self.is_cut(op):
+            if not operation.aliased or operation.name in torch_ops.WRAPPERS:
+                break
+            op = operation.aliased[0]
+        return op
+
+    def _passed(self, call: Op, used: Op) -> tuple[set[Op], list[Op]]:
+        program = self._program
+        if self.is_backward(call):
+            is_root = used in call.args[:2] or used in (call.keywords.get("outputs"), call.keywords.get("tensors"))
+            return {call} if is_root else set(), []
+        if operation := program.operation(call):
+            if "d" not in operation.letters or (self._is_grad_off(call) and not operation.aliases):
+                return set(), []
+            if operation.writes and operation.subject and used is not call.args[0]:
+                return self._stored(call, operation.subject)
+            return set(), [call]
+        dotted = program.symbols.callee(call)
+        if dotted in _NOT_CARRYING or call.method in ("append", "extend", "insert"):
+            return set(), []
+        found: set[Op] = set()
+        callees = program.callees(call) if used is not call.args[0] else []
+        for parameter in (each for callee in callees for each in callee.parameters(used)):
+            found |= self.sinks(parameter)
+        carries = not callees or any(callee.this is call for callee in callees)
+        returns = {sink for sink in found if sink.kind in EXITS}
+        if not callees and not dotted and not call.users and self._may_differentiate(call, used):
+            found.add(call)
+        is_carried = (carries or returns) and not (self._is_grad_off(call) and not dotted)
+        return found - returns, [call] if is_carried else []
+
+    def _may_differentiate(self, call: Op, used: Op) -> bool:
+        """A callable that was handed in is given the graph, and nothing comes of that here."""
+        is_reporting = call.method.startswith(("log", "add_", "info", "debug", "write", "set_"))
+        return not is_reporting and (used is not call.args[0] or not call.method)
+
+    def _find_ends(self, sink: Op) -> Iterator[Op]:
+        graph, function = self._program.graph, sink.function
+        if sink.kind is Kind.CALL:
+            yield sink
+            return
+        if sink.kind in STORES:
+            arrivals = graph.readers(sink)
+        elif Context.PASS in graph.own_contexts(function):
+            arrivals = []
+            yield sink
+        else:
+            arrivals = [call.op for call in graph.callers(function).calls if call.given is not None]
+            yield from () if arrivals else (sink,)
+        for arrival in arrivals:
+            for further in self.sinks(arrival):
+                yield from self.ends(further)
+
+    @memo
+    def runs(self, function: Function, sink: Op) -> list[Op]:
+        """The operations of a function that are the sink, or call their way to it."""
+        calls = (sink, *self._callers.ask(sink.function))
+        return [op for op in calls if op.function is function]
+
+    def _find_callers(self, function: Function) -> Iterator[Op]:
+        for call in self._program.graph.callers(function).calls:
+            yield call.op
+            yield from self._callers.ask(call.op.function)
+
+    def carriers(self, op: Op) -> Iterator[tuple[Op, Op]]:
+        """Each value of the function that takes the graph towards a sink, with each such use."""
+        found, seen = [op], {op}
+        for carrier in found:
+            for user in dict.fromkeys(carrier.users):
+                direct, onward = self.step(user, carrier)
+                onward = [each for each in onward if self.sinks(each)]
+                if direct or onward:
+                    yield carrier, user
+                found += [each for each in onward if each not in seen]
+                seen.update(onward)
+
+    def is_hooked(self, op: Op) -> bool:
+        return any(user.name in ("register_hook", "retain_grad") for user, _ in uses(op))

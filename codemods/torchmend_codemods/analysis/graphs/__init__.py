@@ -1,1 +1,0 @@
-"""Whether an autograd graph is alive, and what it has saved."""

@@ -1,1 +1,0 @@
-"""Shapes, dtypes, devices and strides."""

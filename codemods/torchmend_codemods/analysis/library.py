@@ -1,0 +1,215 @@
+"""What calls of builtins, numpy and torch give, as values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.torch_ops import Operation, words
+from torchmend_codemods.analysis.values import (
+    NUMBER,
+    TENSORS,
+    TRAITS,
+    UNKNOWN,
+    Atom,
+    Is,
+    Layer,
+    Outside,
+    Value,
+    arithmetic,
+    holding,
+    item,
+)
+
+Evaluate = Callable[[Op], Value]
+
+# They give a container of what their last argument holds.
+COLLECTING = words(
+    "list tuple set sorted reversed iter filter dict collections.OrderedDict collections.deque "
+    "tqdm.tqdm tqdm.auto.tqdm itertools.cycle"
+)
+# They give one of the things that their arguments are or hold.
+CHOOSING = words("next max min sum abs")
+PASSING = words("copy.copy copy.deepcopy typing.cast")
+JOINING = words("zip enumerate itertools.chain")
+CONTAINER_METHODS = words("items values keys get pop setdefault copy popleft")
+NUMBER_FUNCTIONS = words("len int float bool round isinstance hasattr pow range")
+_RECORDS = words(
+    "UserDict UserList UserString SimpleNamespace Namespace ArgumentParser namedtuple NamedTuple "
+    "MNIST FashionMNIST CIFAR10 CIFAR100 SVHN BatchEncoding BatchFeature"
+)
+_ON_NUMBERS = words("sqrt log log2 log10 exp power prod abs sin cos floor ceil minimum maximum clip")
+_INTEGER_DTYPE = re.compile(r"torch\.(?:u?int\d*|long|short|bool|.*(?:Long|Int|Byte|Bool)Tensor)")
+_INTEGER_RESULTS = torch_ops.COMPARISONS | words(
+    "long int short char byte bool argmax argmin argsort randint randperm arange nonzero"
+)
+_TRAITS_BY_NAME = {
+    **dict.fromkeys(("UninitializedParameter", "UninitializedBuffer"), Is.LAZY),
+    **dict.fromkeys(("fully_shard", "distribute_tensor", "parallelize_module"), Is.SHARDED),
+    **dict.fromkeys(("distribute_module", "from_local"), Is.SHARDED),
+    **dict.fromkeys(("view_as_complex", "complex", "polar", "cfloat", "cdouble"), Is.COMPLEX),
+    **dict.fromkeys(("fft", "rfft", "fft2", "rfft2", "conj", "_neg_view"), Is.COMPLEX),
+    **dict.fromkeys(("from_numpy", "half", "double", "bfloat16", "frombuffer"), Is.FOREIGN),
+}
+_KEPT_BY_VIEWS = frozenset({Is.INTEGER, Is.INFERENCE})
+
+
+def traits_of_call(name: str, keywords: dict[str, Op], value: Evaluate) -> set[Atom]:
+    """What the name of a call, and its `dtype` and `sparse`, say of the result."""
+    found: set[Atom] = {_TRAITS_BY_NAME[name]} if name in _TRAITS_BY_NAME else set()
+    if name.startswith("Lazy"):
+        found.add(Is.LAZY)
+    is_sparse = "sparse" in keywords and keywords["sparse"].literal is not False
+    if is_sparse or name.startswith(("to_sparse", "sparse_")):
+        found.add(Is.SPARSE)
+    if "dtype" in keywords:
+        found |= _of_dtype(keywords["dtype"], value)
+    return found
+
+
+def _of_dtype(dtype: Op, value: Evaluate) -> set[Atom]:
+    if dtype.kind is Kind.ATTRIBUTE and dtype.name == "dtype":
+        return set(value(dtype.args[0]) & {Is.INTEGER, Is.COMPLEX, Is.FOREIGN})
+    found: set[Atom] = set()
+    for atom in value(dtype):
+        name = atom.name if isinstance(atom, Outside) else ""
+        if _INTEGER_DTYPE.fullmatch(name):
+            found.add(Is.INTEGER)
+        elif name.startswith(("torch.complex", "torch.cfloat", "torch.cdouble")):
+            found.add(Is.COMPLEX)
+        elif not name.endswith((".float", ".float32", ".FloatTensor")) and atom is not Is.NONE:
+            found.add(Is.FOREIGN)
+    return found
+
+
+def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
+    name, letters = operation.name, operation.letters
+    if name == "numpy":
+        return {Is.ARRAY}
+    if "t" not in letters and "q" not in letters:
+        return {Is.NUMBER if name in torch_ops.METADATA else Is.UNKNOWN}
+    subject = value(operation.subject) if operation.subject else frozenset()
+    found = traits_of_call(name, operation.keywords, value)
+    if name not in torch_ops.CASTS and name != "to_dense":
+        found |= subject & TRAITS - (set() if operation.aliases else _KEPT_BY_VIEWS) - {Is.LAZY}
+        found |= subject & {Is.INTEGER} if name == "clone" else set()
+    if name == "type" and operation.operands[1:]:
+        found = found - {Is.FOREIGN} | _of_dtype(operation.operands[1], value)
+    if name == "to":
+        named = [op for op in operation.operands[1:] if op.name.startswith(("int", "uint", "long"))]
+        found |= {atom for op in named for atom in _of_dtype(op, value)}
+    if name in _INTEGER_RESULTS or (name == "tensor" and _holds_integers(operation.subject)):
+        found |= set() if "dtype" in operation.keywords else {Is.INTEGER}
+    if name in ("tensor", "as_tensor") and Is.ARRAY in subject and "dtype" not in operation.keywords:
+        found.add(Is.FOREIGN)
+    if "q" in letters:
+        found |= holding({Is.TENSOR})
+    if "t" in letters:
+        found.add({"Parameter": Is.PARAMETER, "Buffer": Is.BUFFER}.get(name, Is.TENSOR))
+    return found
+
+
+def _holds_integers(data: Op | None) -> bool:
+    while data and data.kind is Kind.COLLECT and data.args:
+        if any(type(each.literal) is float for each in data.args):
+            return False
+        data = data.args[0]
+    return data is not None and type(data.literal) in (int, bool)
+
+
+def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
+    """What a call of something outside the project gives, other than a tensor operation."""
+    given, name = call.args[1:], dotted.rpartition(".")[2]
+    if dotted.startswith("torch."):
+        return _torch_result(dotted, name, call, value)
+    if dotted.startswith(("numpy.", "scipy.")):
+        if name in _ON_NUMBERS and given:
+            return {Is.NUMBER if a is Is.UNKNOWN else a for a in arithmetic(value(given[0]), NUMBER)}
+        is_number = dotted.startswith("numpy.random.") and not given and name[0].islower()
+        return {Is.NUMBER if is_number and name != "default_rng" else Is.ARRAY}
+    if dotted in NUMBER_FUNCTIONS or dotted.startswith(("math.", "random.uniform")):
+        return NUMBER
+    if dotted in ("str", "repr") or dotted.startswith("os.path."):
+        return {Is.TEXT}
+    if name in _RECORDS or dotted.startswith(("pandas.", "PIL.", "sklearn.")):
+        return {Is.RECORD}
+    if dotted in PASSING and given:
+        return value(given[-1 if name == "cast" else 0])
+    if dotted in COLLECTING:
+        found = {atom for key, op in call.keywords.items() for atom in holding(value(op), key)}
+        source = given[-1 if name == "filter" else 0] if given else None
+        return found | holding(item(value(source)) if source else ())
+    if dotted in CHOOSING and given:
+        items = item(value(given[0])) if name == "next" or len(given) == 1 else value(given[0])
+        return {*items, *(atom for op in given[1:] for atom in value(op))}
+    if dotted in JOINING:
+        if name == "chain":
+            return holding(atom for op in given for atom in item(value(op)))
+        columns = [NUMBER] * (name == "enumerate") + [frozenset(item(value(op))) for op in given]
+        keys = ["*" if op.name == "*" else str(n) for n, op in enumerate((call, *given))]
+        return holding(a for key, c in zip(keys, columns, strict=False) for a in holding(c, key))
+    return UNKNOWN
+
+
+def _torch_result(dotted: str, name: str, call: Op, value: Evaluate) -> Iterable[Atom]:
+    given = [value(op) for op in call.inputs[1:]]
+    found = traits_of_call(name, call.keywords, value).union(*(each & TRAITS for each in given))
+    if name.startswith("pack_") or name == "PackedSequence":
+        return {Is.PACKED}
+    if name == "pad_packed_sequence" or dotted == "torch.autograd.grad":
+        return holding({Is.TENSOR})
+    if name in ("pad_sequence", "parameters_to_vector", "_flatten_dense_tensors"):
+        return found | {Is.TENSOR}
+    if name.startswith("Uninitialized"):
+        return found | {Is.PARAMETER}
+    if dotted.startswith("torch.optim.") and name[0].isupper():
+        return {Is.RECORD}
+    if name == "DataLoader":
+        return holding(UNKNOWN if "collate_fn" in call.keywords else {Is.TENSOR})
+    if name in ("weight_norm", "spectral_norm", "compile", "script", "trace", "fully_shard"):
+        return found.union(*given[:1])
+    is_pretrained = name == "from_pretrained"
+    if dotted.startswith("torch.nn.") and (name[0].isupper() or is_pretrained):
+        name = "Embedding" if is_pretrained else name
+        if name in torch_ops.LAYER_CONTAINERS | torch_ops.LAYER_WRAPPERS:
+            parts = frozenset().union(*given)
+            inner = parts if name == "Sequential" or "Parallel" in name else item(parts)
+            found |= holding({*inner, *item(inner)} - {Is.UNKNOWN}) - {Is.CONTAINER}
+        return found | {Layer(name, _is_varied(name, call))}
+    return {Is.UNKNOWN} | (found & {Is.SHARDED})
+
+
+def _is_varied(layer: str, call: Op) -> bool:
+    if layer.endswith("Loss"):
+        flags = [call.keywords.get(name) for name in ("reduction", "reduce", "**")]
+        return any(flag and flag.literal not in ("mean", "sum", True) for flag in flags)
+    takes_number = layer in ("LeakyReLU", "ELU", "CELU") or "Dropout" in layer
+    flags = [call.keywords.get("inplace"), *call.args[1 + takes_number :][-1:]]
+    is_possible = bool(re.search("(?<!P)[RE]e?LU|SiLU|Dropout|Hard|Mish|Threshold", layer))
+    return is_possible and any(flag and flag.literal in (True, ...) for flag in flags)
+
+
+def layer_result(layer: Layer, given: Value, packs: bool) -> Iterable[Atom]:
+    """What calling one of torch's layers on `given` gives."""
+    if layer.name in torch_ops.RECURRENT_LAYERS:
+        is_packed = Is.PACKED in given or (packs and Is.UNKNOWN in given)
+        output = {Is.PACKED} if is_packed else set()
+        output |= {Is.TENSOR} if not given.isdisjoint(TENSORS | UNKNOWN) else set()
+        return holding(output, "0") | holding({Is.TENSOR, *holding({Is.TENSOR})}, "1")
+    return {Is.TENSOR}
+
+
+def annotated(name: str) -> Atom | None:
+    """What a name in an annotation stands for."""
+    if name.endswith("Tensor") or name == "Variable":
+        return Is.TENSOR
+    return _ANNOTATIONS.get(name)
+
+
+_ANNOTATIONS: dict[str, Atom] = {
+    **{"Parameter": Is.PARAMETER, "Module": Is.MODULE, "str": Is.TEXT, "None": Is.NONE},
+    **{"float": Is.NUMBER, "int": Is.NUMBER, "bool": Is.NUMBER, "ndarray": Is.ARRAY},
+    **{"PackedSequence": Is.PACKED, "Namespace": Is.RECORD},
+}

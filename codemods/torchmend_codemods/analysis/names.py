@@ -1,0 +1,63 @@
+"""Conventions of naming. They count only where no definition and no caller says otherwise."""
+
+from __future__ import annotations
+
+import re
+
+from torchmend_codemods.analysis.ir import Kind, Op, identity
+
+_TENSOR = re.compile(
+    r"(?:.*_)?(?:p|w|param(?:eter)?|weight|bias|grad(?:ient)?|tensor|loss|logits?|l?probs?|hidden"
+    r"|mask|scores|outputs|labels|preds?|embedding|embeds)\d*|(?:loss|param|grad|weight|tensor)_\w+"
+    r"|(?:output|target|targets|label|inputs?|err[DG]\w*)"
+)
+_NUMBER = re.compile(
+    r"(?:.*_)?(?:lr|eps(?:ilon)?|tau|decay|momentum|rate|alpha|beta\d?|gamma|polyak|rho|m|wd"
+    r"|step_?size|clip\w*|clamp\w*|limit|bound|threshold|std|sigma|correction\d?|power)"
+)
+_OPTIONS = re.compile(r"(?:.*_)?(?:args|cfg|config|conf|opts?|options|hparams|flags)", re.I)
+_SCALAR = re.compile(r"(?:.*_)?(?:loss|cost|err(?:or|[DG])?|nll|kld?|acc)(?:_.*|\d*|[A-Z].*)", re.I)
+_DEVICE = re.compile(r"device|^dev$|cuda|cpu|gpu|rank", re.I)
+_DTYPE = re.compile(r"type|precision|Tensor$")
+_ELSEWHERE = re.compile(r"offload|cpu|pin(?:ned)?_|host|fp16|fp32|half", re.I)
+
+
+def name_of(op: Op) -> str:
+    """The variable, attribute or key that an expression ends in."""
+    op = identity(op)
+    if op.kind is Kind.CALL:
+        return op.args[0].name
+    if op.kind is Kind.ITEM and not op.name.isidentifier():
+        return name_of(op.args[0])
+    if op.kind in (Kind.ATTRIBUTE, Kind.ITEM, Kind.FREE, Kind.PARAMETER, Kind.CONSTANT):
+        return op.name
+    return next(iter(op.function.body.variables.get(op, ())), "")
+
+
+def suggests_tensor(name: str) -> bool:
+    return bool(_TENSOR.fullmatch(name))
+
+
+def suggests_number(name: str) -> bool:
+    return bool(_NUMBER.fullmatch(name.lower()))
+
+
+def suggests_options(name: str) -> bool:
+    return bool(_OPTIONS.fullmatch(name))
+
+
+def suggests_scalar(name: str) -> bool:
+    return bool(_SCALAR.fullmatch(name))
+
+
+def suggests_device(name: str) -> bool:
+    return bool(_DEVICE.search(name))
+
+
+def suggests_dtype(name: str) -> bool:
+    return bool(_DTYPE.search(name))
+
+
+def suggests_elsewhere(name: str) -> bool:
+    """Whether the name is that of a copy on another device, or in another precision."""
+    return bool(_ELSEWHERE.search(name))

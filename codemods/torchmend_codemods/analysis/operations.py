@@ -1,0 +1,93 @@
+"""Recognises torch's operations, and the grad mode that they run in."""
+
+from __future__ import annotations
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.ir import Function, Kind, Op
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.symbols import Symbols
+from torchmend_codemods.analysis.torch_ops import TABLE, Operation
+
+_NAMESPACES = torch_ops.words("torch torch.Tensor torch.nn.functional torch.functional")
+_OTHER_NAMESPACES = torch_ops.words("torch.linalg torch.fft torch.special torch.sparse")
+_MODES = ("no_grad", "inference_mode", "enable_grad", "set_grad_enabled")
+_NO_KEYWORDS: dict[str, Op] = {}
+
+
+class Operations:
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+
+    @memo
+    def of_function(self, call: Op) -> Operation | None:
+        """The operation that a call of one of torch's functions or tensor classes is."""
+        namespace, _, name = self._symbols.callee(call).rpartition(".")
+        letters = None
+        if not namespace.startswith("torch"):
+            return None
+        if name in torch_ops.WRAPPERS:
+            letters = torch_ops.WRAPPERS[name]
+        elif namespace == "torch.nn.init":
+            letters = None if name[0] == "_" or "calculate" in name else torch_ops.INITIALISER
+        elif namespace == "torch.distributed":
+            letters = torch_ops.COLLECTIVE if name in torch_ops.COLLECTIVES else None
+        elif name.endswith("Tensor") and name != "DTensor":
+            letters = "t"
+        elif name.startswith("_foreach_") or namespace in _OTHER_NAMESPACES:
+            letters = TABLE.get(name.removeprefix("_foreach_"), torch_ops.UNKNOWN_FUNCTION)
+        elif namespace in _NAMESPACES:
+            is_layer = namespace.endswith("functional")
+            letters = TABLE.get(name, torch_ops.UNKNOWN_FUNCTION if is_layer else None)
+        return Operation(name, letters, call.args[1:], call.keywords) if letters else None
+
+    def as_method(self, call: Op) -> Operation | None:
+        """The operation that a call is, if its receiver is a tensor."""
+        letters = TABLE.get(call.method, "")
+        if "m" not in letters:
+            return None
+        return Operation(call.method, letters, (call.receiver, *call.args[1:]), call.keywords)
+
+    def of_syntax(self, op: Op) -> Operation | None:
+        """The operation that an operator, index or attribute is, if it works on a tensor."""
+        if op.kind is Kind.OPERATOR:
+            return Operation(op.name, TABLE[op.name], op.args, _NO_KEYWORDS)
+        if op.kind is Kind.ITEM:
+            return Operation("index", torch_ops.INDEX, op.args, _NO_KEYWORDS)
+        if op.kind is Kind.ATTRIBUTE and op.name in torch_ops.VIEW_ATTRIBUTES:
+            return Operation(op.name, torch_ops.VIEW_ATTRIBUTES[op.name], op.args, _NO_KEYWORDS)
+        return None
+
+    def grad_mode(self, op: Op) -> str:
+        """"no_grad", "inference_mode" or "enable_grad"; empty where the caller decides."""
+        for manager in reversed(op.contexts):
+            if manager is None:
+                return ""
+            if mode := self._mode(manager):
+                return "" if self._switches(op.function) else mode
+        return self._decorated(op.function)
+
+    def is_grad_off(self, op: Op) -> bool:
+        return self.grad_mode(op) in ("no_grad", "inference_mode")
+
+    def _mode(self, manager: Op) -> str:
+        callee = manager.args[0] if manager.kind is Kind.CALL else manager
+        if not callee.name.endswith(_MODES) and callee.kind is Kind.ATTRIBUTE:
+            return ""
+        namespace, _, name = self._symbols.dotted(callee).rpartition(".")
+        if not namespace.startswith("torch") or name not in _MODES:
+            return ""
+        flags = [op.literal for op in manager.inputs[1:]]
+        if name == "set_grad_enabled":
+            return "no_grad" if flags == [False] else "enable_grad"
+        return name if flags in ([], [True]) else "enable_grad"
+
+    @memo
+    def _decorated(self, function: Function) -> str:
+        modes = [mode for op in function.decorators if (mode := self._mode(op))]
+        return modes[-1] if modes and not self._switches(function) else ""
+
+    @memo
+    def _switches(self, function: Function) -> bool:
+        """Whether a statement, not a block, sets the mode."""
+        switches = function.body.named.get("set_grad_enabled", ())
+        return any(not call.users for op in switches for call in op.calls())

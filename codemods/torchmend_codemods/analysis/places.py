@@ -1,0 +1,232 @@
+"""Which tensors an expression may be an alias of.
+
+A *place* names an object by a root and a path of attributes. The root is a parameter, or the call
+that made the object. A container is one with its items, and a view is one with its base.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only
+
+GRAD = "grad"
+_HEIGHT = 4  # A longer path ends in ANY, which gives the lattice a finite height.
+_INSIDE = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | {"state_dict", "get_parameter"}
+_HANDING_ON = library.COLLECTING | library.JOINING | {"next", "copy.copy", "typing.cast"}
+_UNITING = frozenset((Kind.PHI, Kind.COLLECT))
+_FIRST = frozenset((Kind.NARROW, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK))
+
+
+class Place(NamedTuple):
+    root: Op
+    path: tuple[str, ...] = ()  # ANY stands for one or more attributes, other than `grad`.
+
+    def plus(self, *steps: str) -> Place:
+        path = self.path
+        for step in steps:
+            if step == GRAD:
+                path += (GRAD,) * (path[-1:] != (GRAD,))
+            elif path[-1:] not in ((ANY,), (GRAD,)):
+                path += (step if len(path) < _HEIGHT and step not in path else ANY,)
+        return Place(self.root, path)
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.path[-1:] == (GRAD,)
+
+    def overlaps(self, other: Place) -> bool:
+        if self.root is not other.root or self.is_gradient != other.is_gradient:
+            return False
+        for mine, theirs in zip(self.path, other.path, strict=False):
+            if mine == ANY or theirs == ANY:
+                return True
+            if mine != theirs:
+                return False
+        return len(self.path) == len(other.path)
+
+    def outlives(self, function: Function) -> bool:
+        """Whether the object was there before the function was called."""
+        return self.root.function is not function or self.root.kind is Kind.PARAMETER
+
+
+def overlap(first: Iterable[Place], second: Iterable[Place]) -> bool:
+    by_root: dict[Op, list[Place]] = {}
+    for place in second:
+        by_root.setdefault(place.root, []).append(place)
+    return any(place.overlaps(other) for place in first for other in by_root.get(place.root, ()))
+
+
+class Places:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._named: Solver[Op, Place] = Solver(self._name)
+        self._aliases: Solver[Place, Place] = Solver(self._alias)
+        self._origins: Solver[Place, Place] = Solver(self._origin)
+        # The places that the expression spells.
+        self.named = self._named.ask
+        # With those, the other names that the function has for the same thing.
+        self.aliases = self._aliases.ask
+        # With those, what any caller passes for it.
+        self.origins = self._origins.ask
+
+    def of(self, op: Op, *steps: str) -> set[Place]:
+        return {alias for place in self.named(op) for alias in self.aliases(place.plus(*steps))}
+
+    def at_caller(self, place: Place, call: Call) -> set[Place]:
+        """What a place of the function that is called means where `call` is."""
+        if place.root.function is not call.function:
+            return {place}
+        if place.root.kind is not Kind.PARAMETER:
+            return set()
+        argument = call.argument(place.root)
+        if argument:
+            return {each.plus(*place.path) for each in self.named(argument)}
+        if call.given is not None and place.root.name != ANY:
+            return set()
+        # Some argument of the call, or something inside one.
+        given = {each for op in call.op.inputs[1:] for each in self.named(op)}
+        inner = {each.plus(ANY, *place.path) for each in given}
+        return inner | {each.plus(*place.path) for each in given}
+
+    def _name(self, op: Op) -> Iterable[Place]:
+        kind, named = op.kind, self.named
+        if kind in _UNITING:
+            return frozenset().union(*map(named, op.inputs))
+        if kind in _FIRST:
+            return named(op.args[0])
+        if kind is Kind.STORE_ITEM:
+            copies = not self._program.local_value(op.args[0]).isdisjoint(TENSORS)
+            return named(op.args[0]) if copies else named(op.args[0]) | named(op.args[1])
+        if kind is Kind.FREE or kind is Kind.IMPORT or kind is Kind.ATTRIBUTE:
+            symbols = self._program.symbols.resolve(op)
+            found = {p for s in symbols if isinstance(s, Op) and s is not op for p in named(s)}
+            if op in symbols and kind is Kind.ATTRIBUTE:
+                found |= self._attribute(op.args[0], op.name)
+            return found
+        if kind is Kind.CONSTANT or kind is Kind.OPAQUE:
+            return ()
+        return self._made(op)
+
+    def _attribute(self, owner: Op, name: str) -> set[Place]:
+        found = set(self.named(owner))
+        if name in torch_ops.VIEW_ATTRIBUTES and self._program.may_be_tensor(owner):
+            return found
+        if name in ("_modules", "_parameters", "_buffers", "__dict__"):
+            name = ANY
+        inner = {place.plus(GRAD if name == "_grad" else name) for place in found}
+        return inner | found if name == "module" else inner  # A wrapper is one with its module.
+
+    def _made(self, op: Op) -> Iterator[Place]:
+        operation, method = self._program.operation(op), op.method
+        is_own = True
+        if operation:
+            sources = () if operation.name == "numpy" else operation.aliased
+            yield from (place for source in sources for place in self.named(source))
+            is_own = not sources or operation.name in torch_ops.WRAPPERS
+        elif method and not self._program.symbols.callee(op):
+            receiver = self.named(op.receiver)
+            if method in _INSIDE or method in torch_ops.MODULE_LISTS or method == "get_submodule":
+                yield from (place.plus(ANY) for place in receiver)
+                is_own = False
+            if method in torch_ops.GIVES_SAME_MODULE or method in library.CONTAINER_METHODS:
+                yield from receiver
+                is_own = False
+            yield from receiver if method.endswith("modules") else ()
+        elif self._program.symbols.callee(op) in _HANDING_ON:
+            yield from (place for given in op.inputs[1:] for place in self.named(given))
+            is_own = False
+        elif self._program.symbols.callee(op) == "super" and op.function.this:
+            yield Place(op.function.this)
+            is_own = False
+        if is_own:
+            yield Place(op)
+
+    def _alias(self, place: Place) -> Iterator[Place]:
+        yield place
+        for other in self._other_names(place):
+            yield from self.aliases(other)
+
+    def _other_names(self, place: Place) -> Iterator[Place]:
+        root, path = place
+        for user in root.users if root.kind is Kind.CALL else ():
+            if user.kind is Kind.STORE_ATTRIBUTE and user.args[1] is root and user.name != "data":
+                yield from (each.plus(user.name, *path) for each in self.named(user.args[0]))
+        if path and path[0] != GRAD:
+            yield from self._stored(place)
+        if root.kind is Kind.CALL and not self._program.operation(root):
+            yield from self._returned(place)
+
+    def _stored(self, place: Place) -> Iterator[Place]:
+        """What was put into the attributes on the path, by this function or by a method."""
+        root, path = place
+        for depth, name in enumerate(path):
+            owner = Place(root, path[:depth])
+            for store in root.function.body.named.get(name, ()):
+                if store.kind is Kind.STORE_ATTRIBUTE and owner in self.named(store.args[0]):
+                    yield from (each.plus(*path[depth + 1 :]) for each in self.named(store.args[1]))
+        for atom in self._program.local_value(root) if path[0] != ANY else ():
+            if isinstance(atom, Instance):
+                for value in self._field_values(atom.cls, path[0]):
+                    for stored in self.named(value):
+                        for alias in self.aliases(stored.plus(*path[1:])):
+                            yield from self._on_object(alias, root, value.function)
+
+    def _field_values(self, cls: Function, name: str) -> Iterator[Op]:
+        classes = self._program.classes
+        for method in classes.methods(cls, name):
+            if method.has_decorator("property", "cached_property"):
+                yield from (op.args[0] for op in method.body.exits if op.args)
+        for access in classes.fields(cls, name):
+            stores = [access] if access.kind is Kind.STORE_ATTRIBUTE else access.users
+            for store in stores:
+                if store is access or (store.kind is Kind.STORE_ITEM and store.args[0] is access):
+                    is_copy = store is not access and is_only(self._program.local_value(access), TENSORS)
+                    yield from () if is_copy else store.args[1:2]
+
+    def _on_object(self, place: Place, this: Op, method: Function) -> Iterable[Place]:
+        """A place of a method, for the object `this`. What the method made has no other name."""
+        if place.root is method.this:
+            return [Place(this).plus(*place.path)]
+        for call in self._program.callees(this):
+            if call.function is method:
+                return self.at_caller(place, call)
+        return [place] if place.outlives(method) else []
+
+    def _returned(self, place: Place) -> Iterator[Place]:
+        call, path = place
+        is_built = False
+        for callee in self._program.callees(call):
+            is_built = is_built or callee.this is call
+            for leaving in callee.function.body.exits:
+                for result in self.named(leaving.args[0]) if leaving.args else ():
+                    for alias in self.aliases(result.plus(*path)):
+                        yield from self.at_caller(alias, callee)
+        if not path or place == Place(call, (GRAD,)) or "deepcopy" in call.args[0].name:
+            return
+        if self._program.callees(call) and not (is_built and self._is_inherited(call, path[0])):
+            return
+        # An object that something unseen made may hold whatever that was given.
+        is_layer = any(not isinstance(a, Is) for a in self._program.local_value(call.args[0]))
+        given = [*call.inputs[1:], *([call.receiver] if call.method and not is_layer else [])]
+        for held in (each for op in given for each in self.named(op)):
+            for whole in (held, held.plus(ANY)):
+                yield whole.plus(GRAD) if place.is_gradient else whole
+
+    def _is_inherited(self, call: Op, name: str) -> bool:
+        classes = (a.cls for a in self._program.local_value(call) if isinstance(a, Instance))
+        return name == ANY or not all(self._program.classes.stores(cls, name) for cls in classes)
+
+    def _origin(self, place: Place) -> Iterator[Place]:
+        for alias in self.aliases(place):
+            yield alias
+            if alias.root.kind is Kind.PARAMETER:
+                for call in self._program.graph.callers(alias.root.function).calls:
+                    for outer in self.at_caller(alias, call):
+                        yield from self.origins(outer)

@@ -1,0 +1,58 @@
+"""The lower layers of the analysis, put together: what things are, and what a call runs."""
+
+from __future__ import annotations
+
+from torchmend_codemods.analysis.callgraph import Call, CallGraph
+from torchmend_codemods.analysis.classes import Classes
+from torchmend_codemods.analysis.features import Features
+from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.operations import Operations
+from torchmend_codemods.analysis.project import Project
+from torchmend_codemods.analysis.symbols import Symbols
+from torchmend_codemods.analysis.torch_ops import Operation
+from torchmend_codemods.analysis.types import Types
+from torchmend_codemods.analysis.values import TENSORS, Is, Value, is_open, kinds
+
+
+class Program:
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.features = Features(project)
+        self.symbols = Symbols(project)
+        self.classes = Classes(project, self.symbols)
+        self.operations = Operations(self.symbols)
+        parts = self.symbols, self.classes, self.features, self.operations
+        local = Types(*parts)
+        self.graph = CallGraph(project, self.symbols, self.classes, local)
+        # What an operation holds by the code around it, and by that and its callers.
+        self.local_value = local.value
+        self.value = Types(*parts, self.graph.arguments).value
+
+    def known(self, op: Op) -> Value:
+        """What it is, asking callers only where the code around it leaves that open."""
+        value = self.local_value(op)
+        return self.value(op) if is_open(value) else value
+
+    def may_be_tensor(self, op: Op) -> bool:
+        value = self.local_value(op)
+        return not value.isdisjoint(TENSORS) or Is.UNKNOWN in value or not kinds(value)
+
+    @memo
+    def operation(self, op: Op) -> Operation | None:
+        """The torch operation that this is, or is if its subject is a tensor."""
+        if op.kind is not Kind.CALL:
+            found = self.operations.of_syntax(op)
+            is_possible = found and any(map(self.may_be_tensor, op.args[: 1 + (op.kind is Kind.OPERATOR)]))
+            return found if is_possible else None
+        if self.symbols.callee(op):
+            return self.operations.of_function(op)
+        found = self.operations.as_method(op)
+        return found if found and self.may_be_tensor(op.receiver) else None
+
+    @memo
+    def callees(self, op: Op) -> list[Call]:
+        """The functions of the project that a call runs."""
+        if op.kind is not Kind.CALL or self.symbols.callee(op) or self.operation(op):
+            return []
+        return self.graph.callees(op, self.known(op.args[0]))

@@ -1,0 +1,102 @@
+"""What may be evaluated with autograd off, because nothing in it can need or keep a graph."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Function, Kind, Op
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, is_open
+
+_PLAIN_FUNCTIONS = (
+    library.NUMBER_FUNCTIONS | library.CHOOSING | library.JOINING | library.COLLECTING
+) | torch_ops.words("str type slice divmod")
+_PLAIN_MODULES = ("math.", "numpy.", "random.", "torch.nn.init.", "torch.finfo", "torch.Size", "torch.device")
+_LISTING = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | torch_ops.MODULE_LISTS
+_STATEFUL = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Lambda)
+_KEEPING = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.YIELD, Kind.ENTER, Kind.DEFINE))
+_DATA = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY})
+
+
+class Purity:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._impure: Solver[Function, bool] = Solver(self._is_impure)
+
+    def ops_in(self, node: ast.AST, function: Function) -> Iterator[Op]:
+        """The operations that an expression or a simple statement is written with."""
+        at = function.body.at
+        for part in ast.walk(node):
+            if not isinstance(part, ast.Name) and part in at and at[part].node is part:
+                yield at[part]
+
+    def allows_no_grad(self, node: ast.AST, function: Function) -> bool:
+        if any(isinstance(part, _STATEFUL) for part in ast.walk(node)):
+            return False
+        return all(map(self._is_pure, self.ops_in(node, function)))
+
+    def allows_inference_mode(self, node: ast.AST, function: Function) -> bool:
+        """Only names, views and elementwise arithmetic: no cache and no other kernel is involved."""
+        program = self._program
+        for op in self.ops_in(node, function):
+            if op.kind is Kind.ATTRIBUTE and self._getters(op):
+                return False
+            if op.kind is Kind.CALL or op.kind is Kind.OPERATOR:
+                operation = program.operation(op)
+                if operation is None:
+                    if op.kind is Kind.CALL and program.symbols.callee(op) not in library.NUMBER_FUNCTIONS:
+                        return False
+                elif operation.writes or not (
+                    operation.aliases or "e" in operation.letters or operation.name in _SIMPLE
+                ):
+                    return False
+        return self.allows_no_grad(node, function)
+
+    def _getters(self, op: Op) -> list[Function]:
+        """The properties that reading an attribute may run."""
+        program = self._program
+        if op.name in torch_ops.METADATA or op.name in ("data", "grad") or op.name in torch_ops.TABLE:
+            return []
+        owner = program.local_value(op.args[0])
+        classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
+        if is_open(owner) and op.name not in torch_ops.PARAMETER_NAMES:
+            classes += program.classes.with_property(op.name)
+        found = (method for cls in classes for method in program.classes.methods(cls, op.name))
+        return [method for method in found if method.decorators and not any(op.calls())]
+
+    def _is_pure(self, op: Op) -> bool:
+        program = self._program
+        if op.kind is Kind.ATTRIBUTE:
+            if op.name in torch_ops.PARAMETER_NAMES and op.users and op.users[0].name != "data":
+                if program.features.has(Feature.CACHED_PARAMETRIZATIONS):
+                    return False
+            return not any(self._impure.ask(getter) or getter.has_decorator("cached_property") for getter in self._getters(op))
+        if op.kind is Kind.ITEM:
+            owner = program.local_value(op.args[0])
+            found = [m for a in owner if isinstance(a, Instance) for m in program.classes.methods(a.cls, "__getitem__")]
+            return not any(map(self._impure.ask, found))
+        if op.kind is not Kind.CALL:
+            return True
+        if operation := program.operation(op):
+            return operation.name not in torch_ops.FLAG_SETTERS and operation.name != "backward"
+        dotted = program.symbols.callee(op)
+        if dotted:
+            return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
+        if callees := program.callees(op):
+            return not any([self._impure.ask(call.function) or call.function.decorators and not call.function.has_decorator("staticmethod", "classmethod", "no_grad") for call in callees])
+        is_plain = op.method in _LISTING or op.method in library.CONTAINER_METHODS
+        return is_plain or bool(op.method and is_only(program.local_value(op.receiver), _DATA | TENSORS))
+
+    def _is_impure(self, function: Function) -> Iterable[bool]:
+        for op in function.body.ops:
+            is_shared = op.kind is Kind.STORE_ITEM and op.args[0].kind is not Kind.PHI and op.args[0].kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER)
+            if op.kind in _KEEPING or is_shared or not self._is_pure(op):
+                return (True,)
+        return ()
+
+
+_SIMPLE = torch_ops.METADATA | torch_ops.NEW | torch_ops.LIKE | torch_ops.words("empty zeros ones full")

@@ -1,0 +1,109 @@
+"""Whether the x of `x.data` is a tensor. Evidence against is always the stronger."""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+
+from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.ir import ANY, Function, Key, Kind, Op, identity, key
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_open, item
+
+_WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
+_MEMBERS = torch_ops.words(
+    "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "
+    "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
+    "unsqueeze masked_fill clone is_floating_point is_contiguous untyped_storage narrow expand_as"
+)
+
+
+class Receiver(IntEnum):
+    TENSOR = auto()
+    OTHER = auto()
+    UNKNOWN = auto()
+    MIXED = auto()  # The code shows both.
+
+
+class Receivers:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def classify(self, op: Op) -> Receiver:
+        program = self._program
+        cls = program.classes.class_of_self(op)
+        if cls:
+            return Receiver.TENSOR if program.classes.is_tensor(cls) else Receiver.OTHER
+        if program.symbols.dotted(op) or names.suggests_options(names.name_of(op)):
+            return Receiver.OTHER
+        value = program.value(op)
+        if is_open(value):
+            value |= self._by_attribute_name(op)
+        has_tensors = not value.isdisjoint(TENSORS)
+        if self._has_own_data(value):
+            return Receiver.MIXED if has_tensors else Receiver.OTHER
+        if has_tensors:
+            return Receiver.TENSOR
+        if not is_open(value):
+            return Receiver.OTHER
+        is_named = "torch" in op.function.module.text and names.suggests_tensor(names.name_of(op))
+        return Receiver.TENSOR if is_named or self._is_used_as_tensor(op) else Receiver.UNKNOWN
+
+    def _has_own_data(self, value: Value) -> bool:
+        classes = self._program.classes
+        instances = (atom.cls for atom in value if isinstance(atom, Instance))
+        is_record = any(not classes.is_tensor(cls) and self._may_have_data(cls) for cls in instances)
+        return is_record or not value.isdisjoint(_WITH_OWN_DATA)
+
+    def _may_have_data(self, cls: Function) -> bool:
+        classes = self._program.classes
+        is_open_ended = classes.member(cls, "__getattr__") or not classes.is_module(cls)
+        return classes.has_data(cls) or bool(is_open_ended)
+
+    def _by_attribute_name(self, op: Op) -> Value:
+        """What the project stores under the name of an attribute whose object is unknown."""
+        op, depth = identity(op), 0
+        while op.kind in (Kind.ITEM, Kind.ELEMENT):
+            op, depth = identity(op.args[0]), depth + 1
+        if op.kind is not Kind.ATTRIBUTE or op.name == ANY or op.name in torch_ops.PARAMETER_NAMES:
+            return frozenset()
+        value = self._stored_as(op.name, self._program.classes.class_of_self(op.args[0]))
+        for _ in range(depth):
+            value = frozenset(item(value))
+        return value
+
+    @memo
+    def _stored_as(self, name: str, cls: Function | None) -> Value:
+        program, found = self._program, []
+        for file, offsets in program.classes.mentions(name, cls):
+            text = file.text
+            stores = [at for at in offsets if text[at + len(name) : at + len(name) + 3].lstrip()[:1] in "=:,\"'"]
+            for op in file.named(name, stores):
+                if op.kind is Kind.STORE_ATTRIBUTE:
+                    found.append(program.local_value(op.args[1]))
+        return frozenset().union(*found)
+
+    def _is_used_as_tensor(self, op: Op) -> bool:
+        records = self._program.classes.records_with
+        shown = self._evidence(op.function).get(key(op), ())
+        return bool(shown) and not any(records(member) for member in shown if member)
+
+    @memo
+    def _evidence(self, function: Function) -> dict[Key, set[str]]:
+        """By object: its members that only tensors have, and "" if a torch function takes it."""
+        found: dict[Key, set[str]] = {}
+        for op in function.body.ops:
+            given: tuple[Op, ...] = ()
+            if op.kind is Kind.ATTRIBUTE and op.name in _MEMBERS:
+                given = op.args[:1]
+            elif op.kind is Kind.CALL and (operation := self._program.operations.of_function(op)):
+                is_data = operation.name in torch_ops.FACTORIES or operation.name.endswith(_FROM_DATA)
+                given = () if is_data else operation.operands[: 2 if operation.name.endswith(_LOSSES) else 1]
+            for each in given:
+                if each.name != "data":
+                    found.setdefault(key(each), set()).add(op.name)
+        return found
+
+
+_FROM_DATA = ("Tensor", "as_tensor", "from_numpy", "cat", "stack")
+_LOSSES = ("_loss", "cross_entropy")

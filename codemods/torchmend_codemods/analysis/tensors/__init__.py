@@ -1,1 +1,0 @@
-"""What expressions hold: tensors, networks or something else."""

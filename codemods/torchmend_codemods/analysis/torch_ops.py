@@ -1,0 +1,158 @@
+"""What torch's operations and layers do to their operands.
+
+torch_ops.txt has a line for each tensor method and torch function, with letters for what holds:
+
+    m  is a tensor method               t  gives a tensor         q  gives several tensors
+    v  may give an alias of its subject w  may write its subject  e  works element by element
+    s  may save operands for backward   r  may save its result    d  is differentiable
+    k  keeps its subject's dtype
+
+The *subject* is the receiver of a method, or a function's first argument. A torch function that
+the table lacks may alias, write and save.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from torchmend_codemods.analysis.ir import Op
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+with open(os.path.join(os.path.dirname(__file__), "torch_ops.txt"), encoding="ascii") as _file:
+    TABLE: dict[str, str] = dict(line.split() for line in _file if line[0] != "#")  # type: ignore[misc]
+
+UNKNOWN_FUNCTION = "tvwsrd"
+# Forms of the language, and constructors, that work like operations.
+INDEX, INITIALISER, COLLECTIVE = "tvsdk", "tvwk", "w"
+WRAPPERS = {"Variable": "tvk", "Parameter": "tvk", "Buffer": "tvk"}
+VIEW_ATTRIBUTES = {"data": "tvk", **dict.fromkeys(("T", "mT", "H", "mH"), "tvdk")}
+VIEW_ATTRIBUTES |= {"real": "tvd", "imag": "tvd"}
+
+# In-place methods that change no value: shape or storage, and autograd's flags.
+RESHAPES = words(
+    "set_ resize_ resize_as_ t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_"
+)
+FLAG_SETTERS = words("requires_grad_ detach_ retain_grad register_hook")
+_NO_WRITES = FLAG_SETTERS | words("share_memory_ record_stream module_load")
+AUTOGRAD_STATE = words("requires_grad grad grad_fn is_leaf volatile retains_grad _grad _version")
+# What says the same of `x` and of `x.data`, and holds no alias.
+METADATA = words(
+    "shape dtype device ndim layout is_cuda is_cpu is_meta is_sparse is_quantized itemsize nbytes "
+    "size dim ndimension numel nelement stride element_size is_contiguous is_floating_point "
+    "is_complex is_pinned is_shared data_ptr get_device storage_offset item tolist"
+)
+# New tensors that take only dtype, device and perhaps shape from the subject.
+LIKE = words("empty_like zeros_like ones_like full_like rand_like randn_like randint_like")
+NEW = words("new new_empty new_zeros new_ones new_full new_tensor")
+FACTORIES = words(
+    "empty zeros ones full rand randn eye linspace logspace tensor arange randint randperm normal"
+)
+COLLECTIVES = words(
+    "all_reduce broadcast reduce all_gather all_gather_into_tensor reduce_scatter "
+    "reduce_scatter_tensor all_to_all all_to_all_single gather scatter send recv isend irecv"
+)
+CASTS = {
+    **{"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"},
+    **{"long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8"},
+    **{"bool": "bool", "cfloat": "complex64", "cdouble": "complex128"},
+}
+MOVES = words("cpu cuda xpu npu pin_memory")
+COMPARISONS = words("eq ne lt le gt ge isnan isinf isfinite logical_and logical_or logical_not")
+# They give no dimensions when called on a tensor alone.
+REDUCTIONS = words("sum mean norm max min std var prod median dot trace argmax argmin")
+
+# Members of `nn.Module` that run no forward pass.
+PARAMETER_LISTS = words("parameters named_parameters")
+BUFFER_LISTS = words("buffers named_buffers")
+MODULE_LISTS = words("modules named_modules children named_children")
+GIVES_SAME_MODULE = words(
+    "to cuda cpu xpu half float double bfloat16 type train eval apply requires_grad_ share_memory "
+    "to_empty"
+)
+MODULE_METHODS = (
+    PARAMETER_LISTS | BUFFER_LISTS | MODULE_LISTS | GIVES_SAME_MODULE
+) | words(
+    "state_dict load_state_dict zero_grad get_submodule get_parameter get_buffer reset_parameters "
+    "flatten_parameters register_forward_hook register_forward_pre_hook register_backward_hook "
+    "register_full_backward_hook register_full_backward_pre_hook"
+)
+PARAMETER_NAMES = words("weight bias in_proj_weight in_proj_bias weight_g weight_v weight_orig")
+PARAMETER_PREFIXES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+BUFFER_NAMES = words("running_mean running_var num_batches_tracked")
+RECURRENT_LAYERS = words("RNN GRU LSTM")
+LAYER_CONTAINERS = words("Sequential ModuleList ModuleDict ParameterList ParameterDict")
+LAYER_WRAPPERS = words("DataParallel DistributedDataParallel")
+# Layers whose weight and bias are plain parameters. None of them saves its result.
+PLAIN_LAYERS = words(
+    "Linear Bilinear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d "
+    "Embedding LayerNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm "
+    "InstanceNorm1d InstanceNorm2d InstanceNorm3d PReLU"
+)
+
+
+class Operation(NamedTuple):
+    """A use of a torch operation. `operands` starts with the subject, and has no keywords."""
+
+    name: str
+    letters: str
+    operands: tuple[Op, ...]
+    keywords: dict[str, Op]
+
+    @property
+    def subject(self) -> Op | None:
+        return self.operands[0] if self.operands else self.keywords.get("input")
+
+    @property
+    def inputs(self) -> tuple[Op, ...]:
+        return (*self.operands, *self.keywords.values())
+
+    @property
+    def writes(self) -> bool:
+        """Whether it changes its subject, in a way that autograd's version counter sees."""
+        if self.name in _NO_WRITES or self.letters == COLLECTIVE:
+            return False
+        if "w" in self.letters and (self.name.endswith("_") or self.letters == INITIALISER):
+            return True
+        if self.name.startswith("embedding"):
+            return False
+        is_optional = "w" in self.letters or "dropout" in self.name
+        first_flag = 3 if "dropout" in self.name else 1
+        flags = [self.keywords.get("inplace"), *self.operands[first_flag:][-1:]]
+        given = [flag.literal for flag in flags if flag and type(flag.literal) is not float]
+        return is_optional and self.letters != UNKNOWN_FUNCTION and any(given)
+
+    @property
+    def written(self) -> list[Op]:
+        """The operands whose values it changes."""
+        found = [self.subject] if self.writes else []
+        if self.name.startswith("embedding") and "max_norm" in self.keywords:
+            found += self.operands[1:2]
+        return [op for op in (*found, self.keywords.get("out")) if op]
+
+    @property
+    def aliases(self) -> bool:
+        """Whether the result may share its subject's storage."""
+        if "v" not in self.letters:
+            return False
+        if self.name == "einsum":
+            return len(self.operands) == 2
+        is_optional = "w" in self.letters and self.letters != UNKNOWN_FUNCTION
+        return not is_optional or self.name.endswith("_") or self.writes
+
+    @property
+    def aliased(self) -> tuple[Op, ...]:
+        if out := self.keywords.get("out"):
+            return (out,)
+        if not self.aliases:
+            return ()
+        takes_several = self.name in ("einsum", "broadcast_tensors", "meshgrid")
+        return self.operands if takes_several else self.inputs[:1]
+
+    @property
+    def plain_name(self) -> str:
+        return self.name.removesuffix("_")

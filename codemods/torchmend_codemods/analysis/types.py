@@ -1,0 +1,446 @@
+"""What each operation may hold.
+
+Parameters are unknown unless they are annotated. Once a call graph has been built on that, a second
+`Types` also takes what callers pass.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.classes import Classes
+from torchmend_codemods.analysis.features import Feature, Features
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, uses
+from torchmend_codemods.analysis.operations import Operations
+from torchmend_codemods.analysis.project import Module
+from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.symbols import Symbols
+from torchmend_codemods.analysis.values import (
+    NOTHING,
+    NUMBER,
+    TENSOR,
+    TENSORS,
+    TRAITS,
+    UNKNOWN,
+    Atom,
+    Inside,
+    Instance,
+    Is,
+    Layer,
+    Method,
+    Outside,
+    Value,
+    arithmetic,
+    holding,
+    item,
+)
+
+# What callers pass for a parameter; None stands for a caller that passes something unseen.
+Arguments = Callable[[Op], Iterable[Op | None]]
+
+_CONSTANTS: dict[type, Atom] = {str: Is.TEXT, bytes: Is.TEXT, type(None): Is.NONE}
+_OPAQUE: dict[str, Atom] = {
+    **{"text": Is.TEXT, "test": Is.NUMBER, "count": Is.NUMBER, "slice": Is.NUMBER},
+    "exception": Is.RECORD,
+}
+_SEQUENCES = torch_ops.words("List list Sequence Iterable Iterator Tuple tuple Set set Dict dict")
+
+
+class Types:
+    def __init__(
+        self,
+        symbols: Symbols,
+        classes: Classes,
+        features: Features,
+        operations: Operations,
+        arguments: Arguments | None = None,
+    ) -> None:
+        self._symbols, self._classes, self._features = symbols, classes, features
+        self._operations, self._arguments = operations, arguments
+        self._solver: Solver[Op | Function | tuple[Function, str], Atom] = Solver(self._answer)
+        self.value: Callable[[Op], Value] = self._solver.ask
+
+    def _answer(self, key: Op | Function | tuple[Function, str]) -> Iterable[Atom]:
+        if isinstance(key, Op):
+            return self._of_op(key)
+        return self._result(key) if isinstance(key, Function) else self._field(*key)
+
+    def _of_op(self, op: Op) -> Iterable[Atom]:
+        kind, value = op.kind, self.value
+        if kind is Kind.ATTRIBUTE:
+            return self._attribute(op)
+        if kind is Kind.CALL:
+            return {*self._call(op), *self._given_traits(op)}
+        if kind is Kind.PARAMETER:
+            return {*self._parameter(op), *self._given_traits(op)}
+        if kind is Kind.CONSTANT:
+            return (_CONSTANTS.get(type(op.literal), Is.NUMBER),)
+        if kind is Kind.FREE or kind is Kind.IMPORT:
+            return self._named(op)
+        if kind is Kind.PHI:
+            return NOTHING.union(*map(value, op.args))
+        if kind is Kind.ITEM:
+            return self._item(op)
+        if kind is Kind.ELEMENT or kind is Kind.UNPACK:
+            return item(value(op.args[0]), op.name or ANY)
+        if kind is Kind.OPERATOR:
+            found = arithmetic(value(op.args[0]), value(op.args[-1]))
+            is_mask = op.name in torch_ops.COMPARISONS and Is.TENSOR in found
+            return found - {Is.FOREIGN} | {Is.INTEGER} if is_mask else found
+        if kind is Kind.COLLECT:
+            keys = [str(n) if op.name == "tuple" else ANY for n in range(len(op.args))]
+            pairs = (*zip(keys, op.args, strict=True), *op.keywords.items())
+            return {Is.CONTAINER}.union(*(holding(value(part), key) for key, part in pairs))
+        if kind is Kind.STORE_ITEM:
+            return value(op.args[0]) | self._stored_item(op, value(op.args[0]))
+        if kind is Kind.DEFINE:
+            return (op.function.body.defined[op],)
+        if kind is Kind.NARROW:
+            return self._narrowed(op)
+        return (_OPAQUE.get(op.name, Is.UNKNOWN) if kind is Kind.OPAQUE else Is.UNKNOWN,)
+
+    def _stored_item(self, store: Op, container: Value) -> set[Atom]:
+        is_container = Is.CONTAINER in container or Is.UNKNOWN in container
+        is_container = is_container or any(isinstance(atom, Layer) for atom in container)
+        return holding(self.value(store.args[1]), store.name) if is_container else set()
+
+    def _named(self, op: Op) -> Iterator[Atom]:
+        for symbol in self._symbols.resolve(op):
+            if symbol is op:
+                continue
+            if isinstance(symbol, Op):
+                yield from self.value(symbol)
+            elif symbol in ("math.pi", "math.inf", "numpy.pi", "numpy.inf"):
+                yield Is.NUMBER
+            else:
+                yield symbol if isinstance(symbol, Module) else Outside(symbol)
+
+    def _item(self, op: Op) -> Iterable[Atom]:
+        container, index = self.value(op.args[0]), op.args[1]
+        if index.kind is Kind.OPAQUE and index.name == "slice":
+            return {Is.TENSOR if atom in TENSORS else atom for atom in container}
+        found = item((a for a in container if not isinstance(a, Instance)), op.name)
+        for cls in (atom.cls for atom in container if isinstance(atom, Instance)):
+            methods = self._classes.methods(cls, "__getitem__")
+            found.update(*map(self._solver.ask, methods), () if methods else UNKNOWN)
+        if op.name == "params" and Is.UNKNOWN in container:
+            found |= holding({Is.PARAMETER})
+        return found
+
+    def _narrowed(self, op: Op) -> Iterable[Atom]:
+        given = self.value(op.args[0])
+        if len(op.args) == 1:
+            return self._annotation(op.node, op.function) | given - UNKNOWN or given
+        found: set[Atom] = set(given & TRAITS)
+        classes = self.value(op.args[1])
+        for atom in {*classes, *item(a for a in classes if isinstance(a, Inside))}:
+            if isinstance(atom, Function) and atom.is_class:
+                found |= self._instance(atom)
+            elif isinstance(atom, Outside):
+                name = atom.name.rpartition(".")[2]
+                if name in _SEQUENCES:
+                    found |= {a for a in given if isinstance(a, Inside) or a is Is.UNKNOWN}
+                else:
+                    found.add(Is.TENSOR if name == "is_tensor" else _by_class_name(atom.name))
+            elif atom is Is.UNKNOWN or isinstance(atom, Function):
+                found |= given
+        return found | (given & TENSORS if Is.TENSOR in found else NOTHING)
+
+    def _annotation(self, node: ast.AST | None, scope: Function) -> Value:
+        """The value that an annotation promises; empty where it says nothing useful."""
+        if isinstance(node, ast.BinOp):
+            return self._annotation(node.left, scope) | self._annotation(node.right, scope)
+        if isinstance(node, ast.Subscript):
+            outer = getattr(node.value, "attr", getattr(node.value, "id", ""))
+            parts = getattr(node.slice, "elts", [node.slice])
+            parts = parts[-1:] if outer.lower() == "dict" else parts
+            inner = [self._annotation(part, scope) for part in parts if _name_in(part) != "..."]
+            joined = NOTHING.union(*(each or UNKNOWN for each in inner))
+            if outer in _SEQUENCES and any(inner):
+                return frozenset(holding(joined))
+            return joined if outer in ("Optional", "Union") and any(inner) else NOTHING
+        name = _name_in(node)
+        for binding in scope.module.top.body.bindings.get(name, ()):
+            classes = [each for each in self._symbols.functions(binding) if each.is_class]
+            if classes:
+                return NOTHING.union(*map(self._instance, classes))
+        atom = library.annotated(name)
+        if name in torch_ops.PLAIN_LAYERS:
+            atom = Layer(name)
+        return NOTHING if atom is None else frozenset((atom,))
+
+    def _instance(self, cls: Function) -> Value:
+        if not self._classes.is_tensor(cls):
+            return frozenset((Instance(cls),))
+        hooks = ("__torch_function__", "__torch_dispatch__")
+        intercepts = any(self._classes.member(cls, name) for name in hooks)
+        return frozenset((Instance(cls), Is.TENSOR, *[Is.SUBCLASS] * intercepts))
+
+    def _parameter(self, op: Op) -> Iterable[Atom]:
+        function = op.function
+        if op is function.this and function.owner:
+            is_class = function.has_decorator("classmethod") or function.name == "__new__"
+            return (function.owner,) if is_class else self._instance(function.owner)
+        if op.name == ANY:
+            return holding(UNKNOWN)
+        declared = self._annotation(op.node.annotation, function)
+        default = function.defaults.get(op.name)
+        found = set(declared | self.value(default) if default else declared)
+        given = list(self._arguments(op)) if self._arguments else []
+        for argument in given or [None]:
+            passed = self.value(argument) if argument else UNKNOWN
+            found |= passed - UNKNOWN if declared else passed
+        return found
+
+    def _given_traits(self, op: Op) -> Iterator[Atom]:
+        """Traits that statements give to an object, as in `fully_shard(model)`."""
+        for user in op.users:
+            if user.kind is Kind.STORE_ATTRIBUTE and user.args[0] is op:
+                if op is not op.function.this and user.args[1].kind is Kind.CALL:
+                    yield from self.value(user.args[1]) & TRAITS
+            elif user.kind is Kind.CALL and user.args[0].name in _SHARDING:
+                yield Is.SHARDED
+
+    def _attribute(self, op: Op) -> Iterable[Atom]:
+        if op not in self._symbols.resolve(op):
+            return self._named(op)
+        name, owner = op.name, self.value(op.args[0])
+        found: set[Atom] = set()
+        if self._symbols.callee(op.args[0]) == "super":
+            return self._inherited(op)
+        for atom in owner:
+            if isinstance(atom, Instance):
+                own = self._solver.ask((atom.cls, name))
+                is_defined = self._defines(atom.cls, name)
+                found |= own if is_defined else {*own, *(owner & TRAITS)}
+            elif isinstance(atom, Function):
+                members = self._classes.member(atom, name) if atom.is_class else []
+                found.update(*map(self.value, members), () if members else UNKNOWN)
+                bound = [f for f in found if isinstance(f, Function) and _is_class_method(f)]
+                found = found.difference(bound).union(Method(each, atom) for each in bound)
+            elif isinstance(atom, Inside):
+                is_wrapped = name == "module" and isinstance(atom.atom, (Instance, Layer))
+                if is_wrapped or name in ("values", "indices"):
+                    found.add(atom.atom)
+            elif atom in TENSORS:
+                found |= {*_tensor_attribute(name), *(owner & TRAITS)}
+            elif atom is Is.ARRAY:
+                found.add(Is.NUMBER if name in ("shape", "size", "ndim") else Is.ARRAY)
+            elif atom is Is.PACKED:
+                found.add(Is.TENSOR)
+            elif atom is Is.RECORD:
+                found.add(Is.RECORD if name in torch_ops.PARAMETER_NAMES else Is.UNKNOWN)
+            elif atom not in TRAITS and atom not in (Is.NONE, Is.CONTAINER):
+                found |= {*_conventional(name), *(owner & TRAITS)}
+        return found
+
+    def _defines(self, cls: Function, name: str) -> bool:
+        return bool(self._classes.stores(cls, name) or self._classes.member(cls, name))
+
+    def _inherited(self, op: Op) -> Iterable[Atom]:
+        cls = op.function.owner
+        methods = self._classes.methods(cls, op.name, 1) if cls else []
+        return [Method(method, cls) for method in methods if cls] or UNKNOWN
+
+    def _field(self, cls: Function, name: str) -> Iterable[Atom]:
+        """What an attribute of an instance may hold."""
+        if name == ANY:
+            return {Is.UNKNOWN, *self._traits_inside(cls)}
+        found: set[Atom] = set()
+        for member in self._classes.member(cls, name):
+            method = member.function.body.defined.get(member)
+            if method is None or method.is_class or method.has_decorator("staticmethod"):
+                found |= self.value(member)
+            elif method.has_decorator("property", "cached_property"):
+                found |= self._solver.ask(method)
+            elif not method.has_decorator("setter", "deleter"):
+                found.add(Method(method, cls))
+        for access in self._classes.fields(cls, name):
+            if access.kind is Kind.STORE_ATTRIBUTE:
+                stored = self.value(access.args[1])
+                is_buffer = getattr(getattr(access.node, "func", None), "attr", "") == "register_buffer"
+                found |= {Is.BUFFER, *(stored & TRAITS)} if is_buffer else stored
+                continue
+            for user, used in uses(access):
+                if user.kind is Kind.STORE_ITEM and user.args[0] is used:
+                    found |= self._stored_item(user, self.value(used))
+        if not self._defines(cls, name) and not self._classes.is_tensor(cls):
+            found |= _conventional(name)
+        return found
+
+    def _traits_inside(self, cls: Function) -> Iterator[Atom]:
+        for each in self._classes.lineage(cls):
+            for method in self._classes.methods(each, "__init__"):
+                for op in method.body.ops:
+                    if op.kind is Kind.STORE_ATTRIBUTE and op.args[1].kind is Kind.CALL:
+                        if getattr(op.node, "func", None) is None:  # Buffers are no parameters.
+                            yield from self._module_traits(self.value(op.args[1]), False)
+
+    def _module_traits(self, module: Value, is_module: bool = True) -> Iterator[Atom]:
+        """The traits of the parameters in a module, or of a parameter."""
+        for atom in module:
+            while isinstance(atom, Inside):
+                atom = atom.atom
+            if isinstance(atom, Instance):
+                yield from self._solver.ask((atom.cls, ANY)) & TRAITS
+            if is_module or isinstance(atom, (Layer, Instance)) or atom is Is.PARAMETER:
+                yield from module & TRAITS
+
+    def _result(self, function: Function) -> Iterable[Atom]:
+        exits = function.body.exits
+        if function.is_generator:
+            yielded = (op.args[0] for op in exits if op.kind is Kind.YIELD and op.args)
+            return holding(NOTHING.union(*map(self.value, yielded)))
+        declared = self._annotation(getattr(function.node, "returns", None), function)
+        found = NOTHING.union(*(self.value(op.args[0]) for op in exits))
+        return declared | found - UNKNOWN if declared else found if exits else UNKNOWN
+
+    def _call(self, call: Op) -> Iterator[Atom]:
+        dotted = self._symbols.callee(call)
+        if dotted.startswith("torch.") and (operation := self._operations.of_function(call)):
+            yield from library.operation_result(operation, self.value)
+            yield from self._made_in(call)
+            return
+        if call.method and not dotted:
+            yield from self._method_result(call)
+        for atom in self.value(call.args[0]):
+            if isinstance(atom, Outside):
+                yield from library.outside_result(atom.name, call, self.value)
+                yield from self._made_in(call)
+            elif isinstance(atom, Function) and atom.is_class:
+                yield from self._instance(atom)
+                yield from self._made_in(call)
+            elif isinstance(atom, (Function, Method)):
+                yield from self._solver.ask(atom.function if isinstance(atom, Method) else atom)
+            elif isinstance(atom, Instance):
+                methods = self.entries(atom.cls)
+                yield from NOTHING.union(*map(self._solver.ask, methods)) if methods else UNKNOWN
+            elif isinstance(atom, Layer):
+                given = self.value(call.args[1]) if call.args[1:] else UNKNOWN
+                yield from library.layer_result(atom, given, self._features.has(Feature.PACKING))
+            elif atom is Is.ARRAY:
+                yield Is.NUMBER if call.method in ("item", "tolist") else Is.ARRAY
+            elif atom is Is.MODULE or (atom is Is.UNKNOWN and not call.method):
+                yield Is.UNKNOWN
+            elif atom is Is.RECORD:
+                yield atom
+
+    def entries(self, cls: Function) -> list[Function]:
+        """The methods that calling an instance runs."""
+        return self._classes.methods(cls, "__call__") or self._classes.methods(cls, "forward")
+
+    def _made_in(self, call: Op) -> Iterator[Atom]:
+        if call.contexts and self._operations.grad_mode(call) == "inference_mode":
+            yield Is.INFERENCE
+
+    def _method_result(self, call: Op) -> Iterator[Atom]:
+        """What a method that the project does not define gives."""
+        name, owner = call.method, self.value(call.receiver)
+        operation = self._operations.as_method(call)
+        for atom in owner:
+            if isinstance(atom, Function) and name == "apply":
+                forwards = self._classes.methods(atom, "forward") if atom.is_class else []
+                yield from NOTHING.union(*map(self._solver.ask, forwards)) or UNKNOWN
+            elif atom in TENSORS:
+                yield from library.operation_result(operation, self.value) if operation else UNKNOWN
+            elif atom is Is.CONTAINER or atom is Is.TEXT:
+                yield from self._container_result(call, owner)
+            elif atom is Is.RECORD:
+                yield Is.RECORD if name.startswith("parse_") else Is.UNKNOWN
+            elif isinstance(atom, Instance) and self._defines(atom.cls, name):
+                if Is.UNKNOWN in self.value(call.args[0]):
+                    yield Is.UNKNOWN
+            elif isinstance(atom, (Instance, Layer)) or atom is Is.MODULE or atom is Is.UNKNOWN:
+                yield from self._module_result(call, owner, atom)
+                if atom is Is.UNKNOWN:
+                    yield from self._guessed_result(call, owner)
+
+    def _module_result(self, call: Op, owner: Value, atom: Atom) -> Iterator[Atom]:
+        name = call.method
+        if name in torch_ops.GIVES_SAME_MODULE:
+            yield from {atom, *(owner & TRAITS), *(a for a in owner if isinstance(a, Inside))}
+            yield from library.traits_of_call(name, call.keywords, self.value)
+            return
+        held = _LISTS.get(name.removeprefix("named_"))
+        if held is None:
+            if atom is not Is.UNKNOWN:
+                yield Is.UNKNOWN
+            return
+        items = {held, *self._module_traits(owner)}
+        if held is not Is.PARAMETER and held is not Is.MODULE:
+            items.add(Is.INTEGER)  # Batch norms count their batches.
+        is_named = name.startswith("named_")
+        yield from holding(holding({Is.TEXT}, "0") | holding(items, "1") if is_named else items)
+
+    def _guessed_result(self, call: Op, owner: Value) -> Iterator[Atom]:
+        """On an unknown object, a method that only tensors have is taken to be theirs."""
+        name, operation = call.method, self._operations.as_method(call)
+        if name in library.CONTAINER_METHODS:
+            yield from self._container_result(call, owner)
+        elif operation and (name in _TENSORS_ONLY or name.endswith("_")):
+            for cls in self._classes.records_with(name):
+                yield from NOTHING.union(*map(self._solver.ask, self._classes.methods(cls, name)))
+            yield from library.operation_result(operation, self.value)
+        elif name in torch_ops.METADATA:
+            yield Is.NUMBER
+        elif name.removeprefix("named_") not in _LISTS:
+            yield Is.UNKNOWN
+
+    def _container_result(self, call: Op, container: Value) -> Iterable[Atom]:
+        name = call.method
+        if name == "items":
+            return holding(holding({Is.UNKNOWN}, "0") | holding(item(container), "1"))
+        if name in ("values", "copy"):
+            return holding(item(container))
+        if name in library.CONTAINER_METHODS and name != "keys":
+            return item(container).union(*map(self.value, call.args[2:]))
+        return UNKNOWN
+
+
+_SHARDING = torch_ops.words("fully_shard parallelize_module distribute_module")
+_LISTS: dict[str, Atom] = {
+    **{"parameters": Is.PARAMETER, "buffers": Is.BUFFER, "state_dict": Is.TENSOR},
+    **{"modules": Is.MODULE, "children": Is.MODULE},
+}
+# Arrays, modules and strings have none of these.
+_TENSORS_ONLY = torch_ops.NEW | torch_ops.words(
+    "detach clone contiguous unsqueeze permute narrow view_as expand expand_as type_as masked_fill "
+    "index_select softmax log_softmax sigmoid topk chunk unbind mm bmm matmul clamp long pow norm "
+    "eq ne gt lt exp sqrt numpy t"
+)
+
+
+def _name_in(node: ast.AST | None) -> str:
+    if isinstance(node, ast.Constant):
+        return "..." if node.value is ... else str(node.value).rpartition(".")[2]
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _by_class_name(dotted: str) -> Atom:
+    name = dotted.rpartition(".")[2]
+    if atom := library.annotated(name):
+        return atom
+    return Layer(name) if dotted.startswith("torch.nn.") else Is.UNKNOWN
+
+
+def _is_class_method(function: Function) -> bool:
+    return function.has_decorator("classmethod")
+
+
+def _tensor_attribute(name: str) -> Value:
+    if name in torch_ops.VIEW_ATTRIBUTES:
+        return TENSOR
+    return NUMBER if name in ("shape", "ndim") else _conventional(name)
+
+
+def _conventional(name: str) -> Value:
+    """What an attribute holds by torch's own naming, where no definition is in sight."""
+    if name in torch_ops.PARAMETER_NAMES or name.startswith(torch_ops.PARAMETER_PREFIXES):
+        return frozenset({Is.PARAMETER})
+    if name in torch_ops.BUFFER_NAMES:
+        return frozenset({Is.BUFFER})
+    if name in ("grad", "_grad"):
+        return frozenset({Is.GRADIENT})
+    return NUMBER if name == "shape" else UNKNOWN

@@ -1,1 +1,0 @@
-"""Helpers that rules share to turn facts into edits and findings."""
