@@ -18,6 +18,7 @@ def clip(model):
         p.data.clamp_(-1, 1)
 """
 MENDED = LEGACY.replace("p.data.clamp_", "with torch.no_grad():\n            p.clamp_")
+PLAIN = "import torch\n\nlayer = torch.nn.Linear(2, 2)\nlayer.bias.data.zero_()\n"
 LOADING = """import torch
 
 
@@ -44,6 +45,25 @@ def run(folder, *words, stdin=b"", env=None, **options):
 
 def findings(folder, *words):
     return json.loads(run(folder, "check", "--format", "json", *words).out)["findings"]
+
+
+def paths(folder, *words, **options):
+    report = json.loads(run(folder, "check", "--format", "json", *words, **options).out)
+    return sorted({finding["path"] for finding in report["findings"]})
+
+
+def git(folder, *words, **options):
+    settings = ["user.name=t", "user.email=t@example.org", "protocol.file.allow=always"]
+    command = ["git", *(word for each in settings for word in ("-c", each)), *map(str, words)]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, **options).stdout
+
+
+def repository(folder, files):
+    """A git repository in which all that is not ignored is committed."""
+    write(folder, files)
+    for words in (["init"], ["add", "."], ["commit", "--allow-empty", "-m", "Start"]):
+        git(folder, *words)
+    return folder
 
 
 def write(folder, files):

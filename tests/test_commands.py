@@ -8,12 +8,8 @@ import sys
 import pytest
 
 from cases import FIXTURES
-from commands import LEGACY, LOADING, MENDED, findings, run, write
+from commands import LEGACY, LOADING, MENDED, findings, paths, run, write
 from programs import assert_same, call_folder, in_own_process
-
-
-def paths(folder, *words):
-    return sorted({finding["path"] for finding in findings(folder, *words)})
 
 
 def test_the_demo_project_trains_as_before(tmp_path):

@@ -2,11 +2,15 @@
 
 import os
 import resource
+import signal
 import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
-from commands import LEGACY, MENDED, TORCHMEND, findings, on_terminal, run, write
+from commands import LEGACY, MENDED, PLAIN, TORCHMEND, findings, on_terminal, run, write
 from torchmend_codemods import SourceError, migrate
 
 # Long enough for function bodies to be parsed on demand.
@@ -55,7 +59,7 @@ def test_columns_count_characters(tmp_path):
     [
         ("bad.py", LEGACY + "print 'x'\n", "Python 2"),
         ("bad.py", PADDING + "def f():\n    print 'x'\n" + LEGACY, "Python 2"),
-        ("bad.py", LEGACY + "def f(x) => x\n", "newer Python"),
+        ("bad.py", LEGACY + "x.cuda(async=True)\n", "non_blocking"),
         ("bad.py", b"# \xe9\n\n\n" + LEGACY.encode(), "wrong encoding"),
         ("bad.py", b"# coding: nonsense\n", "wrong encoding"),
         ("bad.py", b"\x7fELF\0\0", "binary"),
@@ -137,3 +141,54 @@ def test_a_closed_pipe_is_quiet(tmp_path, words):
     done = subprocess.run([*TORCHMEND, *words], cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert done.stderr == b""
+
+
+def test_a_newer_python_is_suggested_only_where_it_could_help(tmp_path):
+    added_in = {
+        "x.cuda(async=True)": (3, 0),
+        "def f(x) => x": (3, 0),
+        "print(f'{x}'": (3, 0),
+        "try: pass\nexcept* OSError: pass": (3, 11),
+        "type Pair = tuple[int, int]": (3, 12),
+        "def first[T](x: T): pass": (3, 12),
+        "f'{x['a']}'": (3, 12),
+        "t'{x}'": (3, 14),
+    }
+    write(tmp_path, {f"{n}.py": code for n, code in enumerate(added_in)})
+    hinted = [line[7] for line in run(tmp_path, "check").err.splitlines() if "or newer" in line]
+    assert hinted == [str(n) for n, v in enumerate(added_in.values()) if v > sys.version_info]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("words", [["check"], ["diff"], ["fix", "-"], ["explain"], ["--help"]])
+def test_a_full_disk_is_one_line(tmp_path, words):
+    write(tmp_path, {"a.py": PLAIN})
+    with open("/dev/full", "wb") as full:
+        streams = {"input": PLAIN.encode(), "stdout": full, "stderr": subprocess.PIPE}
+        done = subprocess.run([*TORCHMEND, *words], cwd=tmp_path, **streams)
+    assert (done.returncode, done.stderr) == (2, b"error: stopped: No space left on device\n")
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+@pytest.mark.parametrize("victim", ["worker", "parent"])
+def test_a_killed_process(tmp_path, victim):
+    write(tmp_path, {f"{n}.py": PLAIN + PADDING * 5 for n in range(200)})
+    command = [*TORCHMEND, "check", "--jobs", "2"]
+    parent = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children")
+    while len(workers := children.read_text().split()) < 2:
+        assert parent.poll() is None
+    os.kill(int(workers[0]) if victim == "worker" else parent.pid, signal.SIGKILL)
+    # The pipes stay open for as long as any worker lives.
+    _, err = parent.communicate(timeout=60)
+    while any(map(is_running, workers)):
+        time.sleep(0.01)
+    if victim == "worker":
+        assert parent.returncode == 2 and err.count(b"\n") == 1 and b"worker was killed" in err

@@ -1,7 +1,9 @@
 """The entry point of `torchmend` and `python -m torchmend`."""
 
+import contextlib
 import gc
 import io
+import os
 import sys
 
 from torchmend.commands import torchmend
@@ -15,6 +17,13 @@ def main() -> None:
     gc.disable()
     try:
         torchmend(prog_name="torchmend")
+    except OSError as error:
+        from torchmend.terminal import complain
+
+        with contextlib.suppress(OSError):
+            complain(f"{error.filename or 'stopped'}: {error.strerror or error}")
+        # A normal exit would try to write the output again, and fail with a traceback.
+        os._exit(2)
     finally:
         gc.freeze()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torchmend.options import Options
 from torchmend_codemods.errors import TorchmendError, unknown_choice
+from torchmend_codemods.ignores import Pattern, compile_patterns
 from torchmend_codemods.rules import check_rule_names
 from torchmend_codemods.settings import Settings
 
@@ -17,8 +18,9 @@ _KEYS = ("select", "ignore", "exclude", "tensors", "not-tensors")
 
 class Config(NamedTuple):
     settings: Settings
-    folder: str = ""  # What the patterns of `exclude` are relative to.
-    exclude: tuple[str, ...] = ()
+    path: str = ""
+    exclude: tuple[Pattern, ...] = ()
+    error: str = ""  # Why the file at `path` cannot be used.
 
 
 class Configs:
@@ -30,14 +32,17 @@ class Configs:
 
     def of(self, folder: str) -> Config:
         if folder not in self._by_folder:
-            above, table = os.path.dirname(folder), _read(os.path.join(folder, "pyproject.toml"))
-            is_top = table is not None or above == folder
-            self._by_folder[folder] = (
-                self._combine(folder, table or {}) if is_top else self.of(above)
-            )
+            above, path = os.path.dirname(folder), os.path.join(folder, "pyproject.toml")
+            try:
+                table = _read(path)
+                is_top = table is not None or above == folder
+                config = self._combine(path, table or {}) if is_top else self.of(above)
+            except TorchmendError as error:
+                config = Config(Settings(), path, error=str(error))
+            self._by_folder[folder] = config
         return self._by_folder[folder]
 
-    def _combine(self, folder: str, table: dict[str, list[str]]) -> Config:
+    def _combine(self, path: str, table: dict[str, list[str]]) -> Config:
         select, ignore, exclude, tensors, others = (table.get(key, []) for key in _KEYS)
         settings = Settings(
             self._select or frozenset(select),
@@ -45,7 +50,8 @@ class Configs:
             frozenset(tensors),
             frozenset(others),
         )
-        return Config(settings, folder, tuple(exclude))
+        lines = (line.removeprefix("./") for line in exclude)
+        return Config(settings, path, tuple(compile_patterns(os.path.dirname(path), lines)))
 
 
 def _rules(given: Iterable[str]) -> frozenset[str]:
@@ -65,8 +71,12 @@ def _read(path: str) -> dict[str, list[str]] | None:
             if b"torchmend" in content.replace(b"\0", b"")
             else None
         )
-    except (OSError, ValueError, TorchmendError) as error:
-        raise TorchmendError(f"{os.path.relpath(path)}: {error}") from None
+    except OSError as error:
+        raise TorchmendError(f"cannot be read: {error.strerror}") from None
+    except UnicodeError as error:
+        raise TorchmendError(f"wrong encoding: {error} (save it as UTF-8)") from None
+    except (ValueError, RecursionError) as error:
+        raise TorchmendError(f"invalid TOML: {error}") from None
 
 
 def _table(text: str) -> dict[str, list[str]] | None:
@@ -75,7 +85,10 @@ def _table(text: str) -> dict[str, list[str]] | None:
     else:
         import tomli as tomllib
 
-    table = tomllib.loads(text).get("tool", {}).get("torchmend")
+    tools = tomllib.loads(text).get("tool", {})
+    if not isinstance(tools, dict):
+        raise TorchmendError("tool must be a table")
+    table = tools.get("torchmend")
     if table is None:
         return None
     if not isinstance(table, dict):

@@ -1,18 +1,15 @@
-"""Changes to a text as changed lines, without comparing the lines that no change touches."""
+"""Changed lines, grouped with the context around them."""
 
 from __future__ import annotations
 
 import re
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
-from itertools import accumulate
 from typing import NamedTuple
 
-from torchmend_codemods.edits import Change, splice
+from torchmend_codemods.edits import Change
+from torchmend_codemods.lines import changed_lines
 
 _CONTEXT = 3
-_MAX_COMPARED = 400
 
 
 class Run(NamedTuple):
@@ -41,8 +38,13 @@ def hunks(text: str, changes: Sequence[Change], line: re.Pattern[str]) -> list[H
     """`line` matches one line with its end."""
     lines = line.findall(text)
     groups: list[list[Run]] = []
-    for run in _runs(text, lines, changes, line):
-        if groups and run.old.start - groups[-1][-1].old.stop <= 2 * _CONTEXT:
+    for old, new, _ in changed_lines(text, changes, line):
+        run = Run(old, new)
+        if groups and old.start == (previous := groups[-1][-1]).old.stop:
+            groups[-1][-1] = Run(
+                range(previous.old.start, old.stop), range(previous.new.start, new.stop)
+            )
+        elif groups and old.start - groups[-1][-1].old.stop <= 2 * _CONTEXT:
             groups[-1].append(run)
         else:
             groups.append([run])
@@ -53,34 +55,3 @@ def hunks(text: str, changes: Sequence[Change], line: re.Pattern[str]) -> list[H
         old = range(first.old.start - before, last.old.stop + after)
         found.append(Hunk(old, range(first.new.start - before, last.new.stop + after), runs))
     return found
-
-
-def _runs(
-    text: str, lines: list[str], changes: Sequence[Change], line: re.Pattern[str]
-) -> Iterator[Run]:
-    starts = [0, *accumulate(map(len, lines))]
-    regions: list[tuple[int, int, list[Change]]] = []
-    for change in changes:
-        first, last = (min(bisect_right(starts, at), len(lines)) for at in change[:2])
-        if regions and first - 1 <= regions[-1][1]:
-            regions[-1][2].append(change)
-            regions[-1] = (regions[-1][0], last, regions[-1][2])
-        else:
-            regions.append((first - 1, last, [change]))
-    shift = 0
-    for first, last, own in regions:
-        old, new = lines[first:last], line.findall(splice(text, own, starts[first], starts[last]))
-        for old_part, new_part in _differing(old, new):
-            yield Run(_shifted(old_part, first), _shifted(new_part, first + shift))
-        shift += len(new) - len(old)
-
-
-def _differing(old: list[str], new: list[str]) -> list[Run]:
-    if len(old) == len(new) == 1 or len(old) > _MAX_COMPARED:
-        return [Run(range(len(old)), range(len(new)))]
-    steps = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
-    return [Run(range(a, b), range(c, d)) for tag, a, b, c, d in steps if tag != "equal"]
-
-
-def _shifted(lines: range, by: int) -> range:
-    return range(lines.start + by, lines.stop + by)

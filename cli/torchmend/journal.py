@@ -11,7 +11,7 @@ from torchmend.discovery import shown_path
 from torchmend.terminal import complain
 from torchmend.writing import write_atomically
 from torchmend_codemods import TorchmendError
-from torchmend_codemods.analysis.code.project import find_root
+from torchmend_codemods.repository import find_root
 
 NAME = ".torchmend-journal"
 

@@ -13,13 +13,13 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from torchmend.hunks import Hunk, Run, hunks
-from torchmend.terminal import SAFETY_COLORS, printable, wants_color
+from torchmend.terminal import SAFETY_COLORS, TRACED, printable, wants_color
 from torchmend_codemods import Finding, Safety
 from torchmend_codemods.documents import Document
 from torchmend_codemods.edits import Change, splice
 from torchmend_codemods.findings import Fix
+from torchmend_codemods.source import LINE
 
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _WORD = re.compile(r"\.?\w+|[^\w\s]")
 _MAX_WORDS = 600
 _COLORS = {"-": "red", "+": "green", " ": "dim"}
@@ -53,11 +53,12 @@ class Preview:
         applied: Sequence[tuple[Finding, Fix]],
     ) -> None:
         """`applied` is in source order."""
-        old, new = _LINE.findall(document.shown), _LINE.findall(splice(document.shown, changes))
+        changes = document.shown_changes(changes)
+        old, new = LINE.findall(document.shown), LINE.findall(splice(document.shown, changes))
         title = Text.assemble((self._rule * 2 + " ", "blue"), (printable(shown), "bold"), " ")
         title.append(self._rule * (self._width - title.cell_len), "blue")
         rows, digits = [title], len(str(len(new)))
-        for hunk in hunks(document.shown, changes, _LINE):
+        for hunk in hunks(document.shown, changes, LINE):
             first, last = (
                 bisect_left(applied, n + 1, key=_line) for n in (hunk.old.start, hunk.old.stop)
             )
@@ -71,9 +72,10 @@ class Preview:
     ) -> Iterator[Text]:
         margin, cell = " " * (2 * digits + 3), document.locate(hunk.runs[0].old.start + 1)[0]
         labels = [Text(f"cell {cell}", "bold")] if cell else []
-        for rule, safety in dict.fromkeys((finding.rule, fix.safety) for finding, fix in applied):
+        kinds = ((finding.rule, fix.safety, finding.traced) for finding, fix in applied)
+        for rule, safety, traced in dict.fromkeys(kinds):
             badge = (safety.value, f"bold {SAFETY_COLORS[safety]}")
-            labels.append(Text.assemble((rule, "bold"), " ", badge))
+            labels.append(Text.assemble((rule, "bold"), " ", badge, TRACED * traced))
         paragraphs = [
             Text(", ").join(labels) if applied else Text("needed by the fixes nearby", "dim")
         ]

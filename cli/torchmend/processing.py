@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from itertools import chain
@@ -13,13 +14,15 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from torchmend import journal
-from torchmend.discovery import Task, discover
+from torchmend.discovery import Task, discover, standard_input
+from torchmend.notebooks import outside_magics, writable
 from torchmend.options import Options
 from torchmend.terminal import complain
-from torchmend_codemods import Finding, SourceError, engine
+from torchmend_codemods import Finding, SourceError, TorchmendError, engine
 from torchmend_codemods.analysis.code.project import Project
 from torchmend_codemods.documents import Document, decode_document, read_document
 from torchmend_codemods.edits import Change
+from torchmend_codemods.errors import MagicError
 from torchmend_codemods.findings import Fix
 from torchmend_codemods.source import check_syntax
 
@@ -87,11 +90,20 @@ class _Processor:
         is_stale = bool(evidence and evidence.is_stale(task.path, code))
         if not (findings or is_stale or task.content is not None):
             return None
+        findings = outside_magics(document, findings)
+        try:
+            changes = self._changes(document, findings)
+        except MagicError:
+            findings = writable(findings, lambda fix: document.rewritten(engine.apply(code, [fix])))
+            changes = self._changes(document, findings)
+        return Result(task, document, findings, changes, is_stale=is_stale)
+
+    def _changes(self, document: Document, findings: tuple[Finding, ...]) -> tuple[Change, ...]:
         fixes = chosen_fixes(findings, self._options) if self._rewrites else []
-        changes = tuple(engine.apply(code, fixes)) if fixes else ()
+        changes = tuple(engine.apply(document.code, fixes)) if fixes else ()
         if changes:
             document.rewritten(changes)  # Fails now, before any preview, if it ever would.
-        return Result(task, document, findings, changes, is_stale=is_stale)
+        return changes
 
 
 def describe(error: SourceError, document: Document | None) -> str:
@@ -107,6 +119,17 @@ def chosen_fixes(findings: tuple[Finding, ...], options: Options) -> list[Fix]:
 
 def process(options: Options, rewrites: bool) -> Outcome:
     """Run the rules on everything that the options name, and name what could not be processed."""
+    try:
+        return _process(options, rewrites)
+    except TorchmendError as error:
+        if options.paths != ("-",):
+            raise
+        # `fix -` must still pass its input on, or an editor would empty its buffer.
+        complain(str(error))
+        return Outcome([Result(standard_input(options.stdin_filename), error=str(error))], 1)
+
+
+def _process(options: Options, rewrites: bool) -> Outcome:
     journal.recover(options.paths)
     evidence = None
     if options.traces:
@@ -135,6 +158,15 @@ def _start_worker(processor: _Processor) -> None:
     _in_worker = processor
     gc.disable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    import multiprocessing
+
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _work(task: Task) -> Result | None:
@@ -149,7 +181,7 @@ def _run(processor: _Processor, tasks: list[Task], jobs: int | None) -> Iterator
         yield from map(processor, tasks)
         return
     import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _start_worker, (processor,))
@@ -158,6 +190,8 @@ def _run(processor: _Processor, tasks: list[Task], jobs: int | None) -> Iterator
         by_size = sorted(tasks, key=_size, reverse=True)
         large, rest = by_size[: 4 * jobs], sorted(by_size[4 * jobs :], key=attrgetter("shown"))
         yield from chain(pool.map(_work, large), pool.map(_work, rest, chunksize=_CHUNK))
+    except BrokenExecutor:
+        raise TorchmendError("a worker was killed; if memory ran out, try fewer --jobs") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -17,6 +17,7 @@ SAFETY_COLORS = {
     Safety.UNSAFE: "yellow",
     Safety.MANUAL: "red",
 }
+TRACED = " (traced)"  # Follows the safety of a verdict that rests on a trace.
 # Control characters, line separators, text direction overrides and undecodable bytes.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 

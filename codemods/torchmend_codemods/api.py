@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from torchmend_codemods import engine
-from torchmend_codemods.analysis.code.project import Project, find_root
+from torchmend_codemods.analysis.code.project import Project
 from torchmend_codemods.edits import splice
 from torchmend_codemods.findings import Finding
+from torchmend_codemods.repository import evidence_root, forget
 from torchmend_codemods.rules import check_rule_names
 from torchmend_codemods.settings import Settings
 from torchmend_codemods.source import check_syntax
@@ -41,8 +42,9 @@ def migrate(
     """
     settings = Settings(*map(frozenset, (select, ignore, tensors, not_tensors)))
     check_rule_names(settings.select | settings.ignore)
-    file = "<source>" if path is None else os.path.abspath(path)
-    project = Project(None if path is None else find_root(os.path.dirname(file)))
+    file = "<source>" if path is None else os.path.realpath(path)
+    forget()
+    project = Project(None if path is None else evidence_root(file, os.getcwd()))
     code = source.removeprefix(_BOM)
     check_syntax(code)
     findings = engine.find(code, file, project, settings)

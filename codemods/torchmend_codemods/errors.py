@@ -15,6 +15,10 @@ class SourceError(TorchmendError):
         self.cause, self.line = cause, line
 
 
+class MagicError(SourceError):
+    """A change to a notebook cannot be written, as IPython reads that place in its own way."""
+
+
 def unknown_choice(what: str, name: str, choices: Iterable[str]) -> TorchmendError:
     from difflib import get_close_matches
 

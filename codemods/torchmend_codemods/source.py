@@ -17,9 +17,21 @@ TOO_DEEP = f"the code nests deeper than the limit of {MAX_NESTING} levels"
 
 # Python ends lines at these alone; str.splitlines also splits at form feeds and U+2028.
 LINE_END = re.compile(r"\r\n?|\n")
+LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _NEWLINE = re.compile(r"\n")
 _INDENT = re.compile(r"[ \t\f]*")
 _PYTHON_2 = re.compile(r"Missing parentheses in call|multiple exception types|leading zeros")
+_MAX_HINTED = 1000  # Characters of a line.
+_ASYNC = re.compile(r"\basync\s*=(?!=)")
+# The syntax that each version of Python added, as it looks on the line that an older one refuses.
+_ADDED_IN = {
+    (3, 11): r"\bexcept\s*\*|\w\[[^]]*(?<=[\[,])\s*\*\w|\*\w+\s*:\s*\*\w",
+    (3, 12): r"^\s*type\s+\w+\s*[\[=]|\b(?:def|class)\s+\w+\s*\[|^syntax error: f-string"
+    r"""|\b[rR]?[fF][rR]?(["'])[^{\n]*\{[^}\n]*(?:\1|$)""",
+    (3, 13): r"\b(?:def|class|type)\s+\w+\s*\[[^]]*=",
+    (3, 14): r"""\b[rR]?[tT][rR]?["']|multiple exception types""",
+    (3, 15): r"^\s*lazy\s+(?:import|from)\b|unpacking cannot be used in",
+}
 
 Located = ast.expr | ast.stmt | ast.arg | ast.keyword | ast.alias
 
@@ -109,19 +121,27 @@ def _compile(text: str, flags: int) -> object:
     except (RecursionError, MemoryError):
         raise SourceError(TOO_DEEP) from None
     except SyntaxError as error:
-        raise SourceError(_describe(error), error.lineno) from None
+        raise SourceError(_describe(error, text), error.lineno) from None
     except ValueError as error:
         raise SourceError(f"not Python source: {error}") from None
 
 
-def _describe(error: SyntaxError) -> str:
+def _describe(error: SyntaxError, text: str) -> str:
     problem = f"syntax error: {error.msg}"
     if "too many" in error.msg:
         return f"{problem} (Python's own nesting limit)"
+    line = Source(text).line(error.lineno or 1)[:_MAX_HINTED]
+    hints = []
+    if _ASYNC.search(line):
+        hints.append("`async` is a keyword since Python 3.7; torch now calls it `non_blocking`")
     if _PYTHON_2.match(error.msg):
-        return f"{problem} (if this is Python 2 code, port it to Python 3 first)"
-    running = f"{sys.version_info.major}.{sys.version_info.minor}"
-    return (
-        f"{problem} (read as Python {running}; if the file needs a newer Python, "
-        "install and run torchmend with that one)"
-    )
+        hints.append("if this is Python 2 code, port it to Python 3 first")
+    newer = [
+        version
+        for version, syntax in _ADDED_IN.items()
+        if version > sys.version_info and re.search(syntax, f"{problem}\n{line}", re.MULTILINE)
+    ]
+    if newer:
+        needed = ".".join(map(str, max(newer)))
+        hints.append(f"if the file is for Python {needed} or newer, run torchmend with that one")
+    return f"{problem} ({'; '.join(hints)})" if hints else problem

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,18 @@ from torchmend.options import Options
 F = TypeVar("F", bound=Callable[..., Any])
 
 FORMATS = ("text", "json", "github", "sarif", "markdown")
+
+
+class _OnFiles(click.Command):
+    """Takes a word such as `-x.py` for the file of that name, as pre-commit passes no `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        known = {"-", "--", *(name for each in self.get_params(ctx) for name in each.opts)}
+
+        def is_file(word: str) -> bool:
+            return word[:1] == "-" and word.partition("=")[0] not in known and os.path.isfile(word)
+
+        return super().parse_args(ctx, [f"./{word}" if is_file(word) else word for word in args])
 
 
 def _rule_names(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
@@ -84,7 +97,7 @@ def torchmend() -> None:
     """
 
 
-@torchmend.command("diff")
+@torchmend.command("diff", cls=_OnFiles)
 @_common
 @_assign
 def diff_command(**options: Any) -> None:
@@ -92,7 +105,7 @@ def diff_command(**options: Any) -> None:
     _run("diff", Options(**options))
 
 
-@torchmend.command("fix")
+@torchmend.command("fix", cls=_OnFiles)
 @_common
 @_assign
 @click.option("-y", "--yes", is_flag=True, help="Write without asking.")
@@ -107,7 +120,7 @@ def fix_command(yes: bool, interactive: bool, verify: str | None, **options: Any
     _run("fix", Options(**options), yes, interactive, verify)
 
 
-@torchmend.command("check")
+@torchmend.command("check", cls=_OnFiles)
 @_common
 @click.option("--format", "form", type=click.Choice(FORMATS), default="text", help="How to report.")
 @click.option("--statistics", is_flag=True, help="Count the findings by rule and by cause.")

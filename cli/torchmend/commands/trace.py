@@ -14,7 +14,7 @@ from torchmend import journal
 from torchmend.terminal import count, printable
 from torchmend.writing import write_atomically
 from torchmend_codemods import TorchmendError
-from torchmend_codemods.analysis.code.project import find_root
+from torchmend_codemods.repository import find_root
 from torchmend_codemods.trace.evidence import Evidence, load
 from torchmend_codemods.trace.session import Session
 

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from torchmend.reports import Report
+from torchmend.reports import Report, repository_path
 from torchmend.terminal import printable
 
 
 def render(report: Report) -> str:
     lines = []
-    for entry in report.entries:
-        finding = entry.finding
-        properties: dict[str, object] = {"file": entry.path}
-        if not entry.cell:
-            properties |= {"line": finding.line, "col": finding.column, "endLine": finding.end_line}
-        properties["title"] = f"torchmend {finding.rule} ({finding.safety.value})"
+    for entry in report.statements():
+        finding, region = entry.finding, entry.region
+        properties = {
+            "file": repository_path(entry.path),
+            "line": region.line,
+            "col": region.column,
+            "endLine": region.end_line,
+            "title": f"torchmend {finding.rule} ({finding.safety.value}){entry.mark}",
+        }
         lines.append(
             _command("notice" if finding.advisory else "warning", properties, entry.explanation)
         )
-    lines += [_command("error", {"file": path}, message) for path, message in report.errors]
+    lines += [
+        _command("error", {"file": repository_path(path)}, message)
+        for path, message in report.errors
+    ]
     return "\n".join(lines)
 
 

@@ -18,6 +18,7 @@ def render(report: Report) -> str:
             "end_column": finding.end_column,
             "rule": finding.rule,
             "safety": finding.safety.value,
+            "traced": finding.traced,
             "message": finding.message,
             "cause": finding.cause or None,
             "assumption": entry.assumption or None,

@@ -24,7 +24,8 @@ def render(report: Report) -> str:
         lines += [f"| {level.value} | {levels[level]} |" for level in Safety if levels[level]]
     groups = report.groups()
     for title, group in groups:
-        lines += ["", f"### {title} ({len(group)})", "", group[0].finding.advice, ""]
+        sites = sum(entry.sites for entry in group)
+        lines += ["", f"### {title} ({sites})", "", group[0].finding.advice, ""]
         lines += ["<details><summary>Sites</summary>", "", *_items(group, _BUDGET // len(groups))]
         lines += ["", "</details>"]
     if report.errors:
@@ -37,8 +38,8 @@ def _items(group: list[Entry], budget: int) -> list[str]:
     items: list[str] = []
     for entry in group:
         finding = entry.finding
-        label = f"{_code(entry.location)} {finding.rule}, {finding.safety.value}"
-        item = f"- {label}: {_prose(finding.message)}"
+        label = f"{_code(entry.location)} {finding.rule}, {finding.safety.value}{entry.mark}"
+        item = f"- {label}: {_prose(entry.reason)}"
         if (budget := budget - len(item) - 1) < 0:
             return [*items, f"- and {len(group) - len(items)} more"]
         items.append(item)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import os
 from importlib.metadata import version
+from textwrap import shorten
 from urllib.parse import quote
 
-from torchmend.reports import Entry, Report
+from torchmend.reports import Entry, Report, repository_path
 from torchmend_codemods.rules import all_rules
+
+_MAX_DESCRIPTION = 1000  # GitHub allows 1,024 characters.
 
 
 def render(report: Report) -> str:
@@ -16,6 +19,7 @@ def render(report: Report) -> str:
         {
             "id": rule.name,
             "shortDescription": {"text": rule.summary},
+            "fullDescription": {"text": shorten(rule.why, _MAX_DESCRIPTION)},
             "help": {"text": rule.summary, "markdown": rule.markdown()},
         }
         for rule in all_rules().values()
@@ -38,18 +42,19 @@ def render(report: Report) -> str:
 
 def _result(entry: Entry) -> dict[str, object]:
     finding = entry.finding
-    region = {
-        "startLine": finding.line,
-        "startColumn": finding.column,
-        "endLine": finding.end_line,
-        "endColumn": finding.end_column,
-    }
+    region = dict(
+        zip(("startLine", "startColumn", "endLine", "endColumn"), entry.region, strict=True)
+    )
     return {
         "ruleId": finding.rule,
         "level": "note" if finding.advisory else "warning",
-        "message": _message(entry.explanation),
-        "locations": [_location(entry.path, None if entry.cell else region)],
-        "properties": {"safety": finding.safety.value, "cause": finding.cause},
+        "message": _message(entry.explanation + " This rests on a trace." * finding.traced),
+        "locations": [_location(entry.path, region)],
+        "properties": {
+            "safety": finding.safety.value,
+            "cause": finding.cause,
+            "traced": finding.traced,
+        },
     }
 
 
@@ -61,5 +66,7 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _location(path: str, region: dict[str, int] | None = None) -> dict[str, object]:
-    physical: dict[str, object] = {"artifactLocation": {"uri": quote(os.fsencode(path))}}
+    physical: dict[str, object] = {
+        "artifactLocation": {"uri": quote(os.fsencode(repository_path(path)))}
+    }
     return {"physicalLocation": physical | ({"region": region} if region else {})}

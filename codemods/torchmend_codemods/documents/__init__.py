@@ -1,53 +1,25 @@
-"""Files that hold Python code: finding them, reading them and turning changes into bytes."""
+"""Files that hold Python code: reading them and turning changes into bytes."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+import stat
 
 from torchmend_codemods.documents.script import Document
 from torchmend_codemods.errors import SourceError
 
-__all__ = ["Document", "decode_document", "read_document", "source_files"]
+__all__ = ["Document", "decode_document", "read_document"]
 
 MAX_BYTES = {".py": 10_000_000, ".ipynb": 200_000_000}
-_NOT_SOURCE = {
-    *(".git", ".hg", ".svn", ".bzr", ".tox", ".nox", ".venv", ".eggs", ".ipynb_checkpoints"),
-    *(
-        ".mypy_cache",
-        ".ruff_cache",
-        "__pycache__",
-        "__pypackages__",
-        "node_modules",
-        "site-packages",
-    ),
-}
-_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
-
-
-def source_files(
-    folder: str,
-    wanted: Callable[[str, bool], bool] = lambda path, is_folder: True,
-    on_error: Callable[[OSError], None] | None = None,
-) -> Iterator[str]:
-    """The scripts and notebooks below `folder`, outside environments and VCS folders."""
-    for current, folders, files in os.walk(folder, onerror=on_error):
-        if current != folder and any(m in files or m in folders for m in _ENVIRONMENT_MARKERS):
-            folders.clear()
-            continue
-        prefix = os.path.join(current, "")
-        folders[:] = sorted(f for f in folders if f not in _NOT_SOURCE and wanted(prefix + f, True))
-        for name in sorted(files):
-            if name.lower().endswith((".py", ".ipynb")) and wanted(prefix + name, False):
-                yield prefix + name
 
 
 def read_document(path: str) -> Document:
     try:
+        status = os.stat(path)
         # A pipe would block the read for ever.
-        if not os.path.isfile(path) and os.stat(path):
+        if not stat.S_ISREG(status.st_mode):
             raise SourceError("not a regular file")
-        _check_size(path, os.path.getsize(path))
+        _check_size(path, status.st_size)
         with open(path, "rb", buffering=0) as file:
             return decode_document(path, file.read())
     except OSError as error:

@@ -5,9 +5,17 @@ from __future__ import annotations
 import io
 import tokenize
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torchmend_codemods.edits import Change, splice
 from torchmend_codemods.errors import SourceError
+
+
+class Region(NamedTuple):
+    line: int
+    column: int
+    end_line: int
+    end_column: int
 
 
 class Document:
@@ -29,6 +37,22 @@ class Document:
     def locate(self, line: int) -> tuple[int | None, int]:
         """The cell of a line of `code`, and its number there."""
         return None, line
+
+    def column(self, line: int, column: int) -> int:
+        """Where the user sees a column of `code`."""
+        return column
+
+    def region(self, line: int, column: int, end_line: int, end_column: int) -> Region:
+        """The part of the file that holds this part of `code`."""
+        return Region(line, column, end_line, end_column)
+
+    def is_behind_magic(self, first: int, last: int) -> bool:
+        """Whether a magic runs the code in these lines, so that no fix may go there."""
+        return False
+
+    def shown_changes(self, changes: Sequence[Change]) -> Sequence[Change]:
+        """The changes to `shown` that make `changes` to `code`."""
+        return changes
 
     def text_changes(self, changes: Sequence[Change]) -> Sequence[Change]:
         """The changes to `text` that make `changes` to `code`."""

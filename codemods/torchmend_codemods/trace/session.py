@@ -17,8 +17,8 @@ from torchmend_codemods.analysis.code.project import Project
 from torchmend_codemods.analysis.code.scopes import Module
 from torchmend_codemods.analysis.loops.placeholders import slot_writes
 from torchmend_codemods.analysis.loops.search import fill_offsets
-from torchmend_codemods.documents import source_files
 from torchmend_codemods.errors import SourceError
+from torchmend_codemods.repository import search
 from torchmend_codemods.trace.evidence import Evidence, Recorded, digest
 from torchmend_codemods.trace.signs import Observation, Sign
 
@@ -83,10 +83,10 @@ def _signs(bits: int) -> Iterator[Sign]:
 
 
 def _plan(root: str) -> Iterator[tuple[str, tuple[Recorded, list[_Point]]]]:
-    for path in source_files(root, lambda path, is_folder: is_folder or path.endswith(".py")):
+    for path in (each for each in search(root).files if each.endswith(".py")):
         project = Project(root)
         text = project.text(path)
-        if not any(next(search(text), 0) for search in (sites.site_offsets, fill_offsets)):
+        if not any(next(find(text), 0) for find in (sites.site_offsets, fill_offsets)):
             continue
         try:
             points = list(_points(project.open(path, text)))

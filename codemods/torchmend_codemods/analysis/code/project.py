@@ -10,35 +10,15 @@ from functools import cached_property
 
 from torchmend_codemods.analysis.code.scopes import Module
 from torchmend_codemods.analysis.code.words import find_use
-from torchmend_codemods.documents import read_document, source_files
+from torchmend_codemods.documents import read_document
 from torchmend_codemods.errors import SourceError
+from torchmend_codemods.repository import project_files
 
 _TREE_BYTES_PER_CHARACTER = 40
-_ROOT_MARKERS = (".git", ".hg", "pyproject.toml", "setup.py", "setup.cfg")
 _IMPORT = re.compile(r"import\b[ \t]*(\([^)]*|(?:[^\r\n#;\\]|\\\r?\n)*)")
 _QUOTED = re.compile(r"""["'](\w+)["']""")
 _FROM = re.compile(r"\s*(?:from\s+([\w.]+)\s*)?")
 _NAME = re.compile(r"(?:^|[(,\r\n])\s*([\w.]+|\*)")
-
-
-def find_root(folder: str) -> str:
-    """The top of the project that holds `folder`, an absolute path."""
-    home, working = os.path.expanduser("~"), os.getcwd()
-    found, current = None, folder
-    while current not in (home, above := os.path.dirname(current)):
-        if any(os.path.exists(os.path.join(current, marker)) for marker in _ROOT_MARKERS):
-            return current
-        if current == working:
-            found = current
-        current = above
-    top = _import_base(folder)
-    return min(found or top, top, key=len) if top != home else folder
-
-
-def _import_base(folder: str) -> str:
-    while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.basename(folder):
-        folder = os.path.dirname(folder)
-    return folder
 
 
 class Project:
@@ -195,7 +175,7 @@ class Project:
 
     @cached_property
     def _imports_by_stem(self) -> dict[str, list[tuple[str, str, str]]]:
-        paths = list(source_files(self.root)) if self.root else []
+        paths = project_files(self.root) if self.root else []
         stems = {part for path in paths for part in path.removesuffix(".py").split(os.sep)[-2:]}
         index = defaultdict(list)
         for path in paths:
