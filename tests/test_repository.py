@@ -59,6 +59,13 @@ def test_a_home_folder_under_version_control(tmp_path, monkeypatch):
     git(tmp_path, "add", "-f", "work")
     forget()
     assert find_root(str(tmp_path / "work")) == str(tmp_path)
+    assert project_files(str(tmp_path)) == [str(tmp_path / f"work/{n}.py") for n in ("a", "setup")]
+
+
+def test_a_script_in_the_home_folder_counts_for_what_it_imports(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write(tmp_path, PROJECT | {"else/a.py": ""})))
+    assert verdict(tmp_path) == verdict(tmp_path / "inner") == "unsafe"
+    assert project_files(str(tmp_path)) == [str(tmp_path / name) for name in sorted(PROJECT)]
 
 
 def test_git_says_which_files_count(tmp_path):

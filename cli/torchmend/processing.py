@@ -103,6 +103,10 @@ class _Processor:
         changes = tuple(engine.apply(document.code, fixes)) if fixes else ()
         if changes:
             document.rewritten(changes)  # Fails now, before any preview, if it ever would.
+        if self._rewrites and document.code != document.text:
+            # In a notebook, so does a fix that a prompt may offer later.
+            offered = (finding.fixes[0] for finding in findings if finding.fixes)
+            document.rewritten(engine.apply(document.code, dict.fromkeys(offered)))
         return changes
 
 

@@ -2,8 +2,8 @@
 
 A *checkout* is a folder with `.git` or `.hg`. A *root* is the top of a project: a checkout with its
 submodules, or outside version control the outermost folder that looks like a project. A *shared*
-folder, such as the home folder or `/tmp`, holds unrelated things, so no search goes up through it.
-Answers are kept until `forget` is called.
+folder, such as the home folder or `/tmp`, holds unrelated things, so it counts only with its own
+files and what they import. Answers are kept until `forget` is called.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import os
 import re
 import stat
 from functools import cache
-from itertools import pairwise, takewhile
+from itertools import takewhile
 
 from torchmend_codemods.documents import read_document
 from torchmend_codemods.errors import SourceError
@@ -86,8 +86,7 @@ def find_checkout(folder: str) -> str | None:
     # A repository of dotfiles does not own the projects that happen to lie below it.
     branch = os.path.relpath(folder, top).split(os.sep)[0]
     tracked, _ = git_ls_files(top, "--", branch) or ([], "")
-    is_owned = any(is_source(name) and (branch != "." or "/" not in name) for name in tracked)
-    return top if is_owned else None
+    return top if any(map(is_source, tracked)) else None
 
 
 def forget() -> None:
@@ -113,9 +112,10 @@ def _marked_root(folder: str) -> str | None:
 def _unmarked_root(folder: str) -> str:
     """The outermost folder from which the code is imported."""
     root = folder
-    for inner, outer in pairwise(_private_ancestors(folder)):
-        name = os.path.basename(inner)
-        if (inner == root and (name == "src" or _is_package(inner))) or name in _imported(outer):
+    for inner in _private_ancestors(folder):
+        outer, name = os.path.split(inner)
+        is_part = inner == root and (name == "src" or _is_package(inner)) and not _is_shared(outer)
+        if is_part or name in _imported(outer):
             root = outer
     return root
 
@@ -143,8 +143,9 @@ def _listing(folder: str) -> Listing:
 def _evidence(root: str) -> frozenset[str]:
     if _is_shared(root) and find_checkout(root) != root:
         entries = _entries(root)
+        imported = (each for each in entries if os.path.basename(each) in _imported(root))
         files = [*filter(is_source, entries)]
-        files += [path for each in filter(_is_package, entries) for path in _listing(each).files]
+        files += [path for each in imported for path in _listing(each).files]
         return frozenset(filter(os.path.isfile, map(os.path.realpath, files)))
     paths = _real_files(root)
     return paths if (outer := find_root(root)) == root else paths | _evidence(outer)
@@ -172,7 +173,7 @@ def _private_ancestors(folder: str) -> list[str]:
 
 
 def _is_shared(folder: str) -> bool:
-    if is_within(os.path.realpath(os.path.expanduser("~")), folder):
+    if folder in (os.path.realpath(os.path.expanduser("~")), os.path.dirname(folder)):
         return True
     return os.path.isdir(folder) and bool(os.stat(folder).st_mode & stat.S_ISVTX)
 
