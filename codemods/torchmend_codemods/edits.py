@@ -1,56 +1,94 @@
 """Planned edits: plain data that rules produce and `transforms` carries out.
 
-Offsets count characters of the source. New text uses "\\n" for a line end; the transforms give
-it the line end that the source has there. Equal edits of several fixes are applied once.
+A span gives the extent of an `ast` node in characters of the source. Equal edits of several fixes
+are applied once. An edit spells torch's names in full, as `torch.nn.Parameter`; the transforms
+use the names that the file has for them, and import what is missing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+GradMode = Literal["no_grad", "inference_mode", "enable_grad"]
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
 
 
 class Change(NamedTuple):
-    """Replace `source[start:end]`. Also the result of applying edits."""
+    """Replace `source[start:end]`: what edits add up to."""
 
     start: int
     end: int
     text: str
 
 
-class ToCall(NamedTuple):
-    """Turn the assignment at `source[start:end]` into a method call with its value as argument."""
+@dataclass(frozen=True)
+class Read:
+    """`x.data`, loaded or stored, becomes `x` or `x.detach()`."""
 
-    start: int
-    end: int
+    node: Span
+    detach: bool
+
+
+@dataclass(frozen=True)
+class Replace:
+    """An expression becomes `template`, in which `{0}` stands for `parts[0]`, and so on.
+
+    A part lies in the expression or is the expression itself, and has its own edits applied.
+    """
+
+    node: Span
+    template: str
+    parts: tuple[Span, ...] = ()
+
+
+@dataclass(frozen=True)
+class ToCall:
+    """`x.data = y` or `x.data += y` becomes `x.method(y)`, or `x.detach().method(y)`.
+
+    With `value_first`, each `.data` target becomes a new variable, and the calls follow the
+    statement. That is how several targets, or a value that cannot enter a block, are served.
+    """
+
+    statement: Span
     method: str
-    operator: tuple[int, int]  # What lies between the receiver and the value.
-    detach: bool = False  # Call the method on `receiver.detach()`.
+    detach: bool = False
+    value_first: bool = False
 
 
-class Place(NamedTuple):
-    """A statement among its neighbours."""
+@dataclass(frozen=True)
+class KeepValue:
+    """`x.data = x.data.zero_()` loses its target."""
 
-    start: int
-    end: int
-    indent: str  # What it has, or would have, on a line of its own.
-    previous: int  # The start of the statement before it in its block, or -1.
-    size: int = 0  # For an `if` or `for`: the statements directly inside.
-    is_elif: bool = False
+    statement: Span
 
 
-class Guard(NamedTuple):
-    """Put a statement under a context manager. Neighbours with one header share a block."""
+@dataclass(frozen=True)
+class Guard:
+    """Run a statement in a grad mode. After a `value_first`, only the calls are meant.
 
-    place: Place
-    header: str
-    step: str  # One level of indentation.
-    parents: tuple[Place, ...] = ()  # Statements around it that may move into the block too.
-    before: Place | None = None  # An equal block that the source has just before,
-    after: Place | None = None  # or just after, the statement.
+    `parents` are the `if` and `for` statements around it, innermost first, whose headers may run
+    in that mode too.
+    """
+
+    statement: Span
+    mode: GradMode
+    parents: tuple[Span, ...] = ()
 
 
-Edit = Change | ToCall | Guard
+@dataclass(frozen=True)
+class Decorate:
+    """Run a whole function under `no_grad`."""
+
+    function: Span
+
+
+Edit = Read | Replace | ToCall | KeepValue | Guard | Decorate
 
 
 def splice(text: str, changes: Iterable[Change], start: int = 0, end: int | None = None) -> str:
@@ -60,3 +98,39 @@ def splice(text: str, changes: Iterable[Change], start: int = 0, end: int | None
         parts += [text[start : change.start], change.text]
         start = change.end
     return "".join(parts) + text[start:end]
+
+
+def compose(first: Sequence[Change], between: str, second: Sequence[Change]) -> list[Change]:
+    """The changes that do what `first`, which results in `between`, and then `second` do."""
+    extents: list[tuple[int, int, int, Change | None]] = [(c.start, c.end, 0, c) for c in second]
+    shift = 0
+    for start, end, text in first:
+        growth = len(text) - (end - start)
+        extents.append((start + shift, start + shift + len(text), growth, None))
+        shift += growth
+    extents.sort(key=lambda extent: extent[:2], reverse=True)
+    changes, shift = [], 0
+    while extents:
+        start, end = extents[-1][:2]
+        old_start, inside = start - shift, []
+        while extents and extents[-1][0] <= end:
+            _, own_end, growth, change = extents.pop()
+            end, shift = max(end, own_end), shift + growth
+            inside += [change] if change else []
+        changes.append(Change(old_start, end - shift, splice(between, inside, start, end)))
+    return changes
+
+
+def trimmed(text: str, change: Change) -> Change:
+    """`change` without the ends that it leaves as they are."""
+    old, new = text[change.start : change.end], change.text
+    head = _shared(old, new)
+    head -= old[:head].endswith("\r")
+    tail = _shared(old[head:][::-1], new[head:][::-1])
+    tail -= tail > 0 and old[len(old) - tail] == "\n"
+    return Change(change.start + head, change.end - tail, new[head : len(new) - tail])
+
+
+def _shared(old: str, new: str) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    return next(differences, min(len(old), len(new)))

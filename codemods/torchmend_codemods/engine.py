@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import ast
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 
 from torchmend_codemods.analysis.code.project import Project
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.edits import Change, splice
-from torchmend_codemods.errors import SourceError
+from torchmend_codemods.edits import Change
 from torchmend_codemods.findings import Finding, Fix
 from torchmend_codemods.rules import Rule, all_rules
 from torchmend_codemods.settings import Settings
-from torchmend_codemods.source import MAX_NESTING, Source, check_compiles, check_syntax
+from torchmend_codemods.source import MAX_NESTING, check_syntax
 from torchmend_codemods.suppression import unsuppressed
 from torchmend_codemods.trace.signs import Observations
-from torchmend_codemods.transforms import carry_out
 
 
 def applicable_rules(text: str, settings: Settings) -> list[Rule]:
@@ -54,17 +53,26 @@ def find(
     return unsuppressed(facts.source, found)
 
 
-def apply(text: str, fixes: Iterable[Fix]) -> list[Change]:
-    """The changes that the fixes make to `text`. The result is checked to compile."""
+def apply(
+    text: str,
+    fixes: Iterable[Fix],
+    path: str | None = None,
+    tree: ast.Module | None = None,
+    exported: Container[str] = (),
+) -> list[Change]:
+    """The changes that the fixes make to `text`. The result is checked to compile.
+
+    `path` finds the project's format style, and `tree` saves parsing `text` again. The imports of
+    `exported` names stay even if unused, since other modules take them from this one.
+    """
+    edits = [edit for fix in fixes for edit in fix.edits]
+    if not edits:
+        return []
+    # libcst takes longer to import than most checks take altogether.
+    from torchmend_codemods.transforms import carry_out
+
     with deep_recursion():
-        changes = carry_out(Source(text), (edit for fix in fixes for edit in fix.edits))
-        try:
-            if changes:
-                check_compiles(splice(text, changes))
-        except SourceError as error:
-            check_compiles(text)
-            raise SourceError(f"left alone, as its rewrite would not compile ({error})") from None
-    return changes
+        return carry_out(text, edits, path, tree, exported)
 
 
 @contextmanager

@@ -11,9 +11,9 @@ from torchmend.summary import command, in_batch, summary
 from torchmend.terminal import complain, count, say
 from torchmend.writing import replace_content
 from torchmend_codemods import SourceError
-from torchmend_codemods.edits import splice
+from torchmend_codemods.documents import decode_document
 from torchmend_codemods.source import Source
-from torchmend_codemods.suppression import ignore_comments, unsuppressed
+from torchmend_codemods.suppression import after_comments, ignore_comments
 
 
 def run(
@@ -58,12 +58,15 @@ def _add_ignores(outcome: Outcome, options: Options) -> Outcome:
 def _mark(result: Result) -> Result:
     document = result.document
     assert document
-    changes = ignore_comments(Source(document.code), (f for f in result.findings if not f.advisory))
+    source, path = Source(document.code), result.task.path
+    changes = ignore_comments(source, (f for f in result.findings if not f.advisory), path)
+    if not changes:
+        return result
     try:
-        if changes:
-            replace_content(result.task.path, document.content, document.rewritten(changes))
+        content = document.rewritten(changes)
+        replace_content(path, document.content, content)
     except SourceError as error:
         complain(f"{result.task.shown}: {error}")
         return result._replace(error=str(error))
-    left = unsuppressed(Source(splice(document.code, changes)), list(result.findings))
-    return result._replace(findings=tuple(left))
+    left = tuple(after_comments(source, f, changes) for f in result.findings if f.advisory)
+    return result._replace(document=decode_document(path, content), findings=left)

@@ -1,53 +1,87 @@
-"""Carries out planned edits. Text outside them is never parsed or touched."""
+"""Carries out planned edits with libcst, which sees only the code that changes.
+
+Each kind of edit has a module with a transformer, and a `plan` that says which spans to run it on.
+To add a kind, write such a module and enter it in `_KINDS`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import ast
+from collections.abc import Callable, Container, Iterable
+from typing import Any, NamedTuple
 
-from torchmend_codemods.edits import Change, Edit, Guard, ToCall, splice
-from torchmend_codemods.source import Source
-from torchmend_codemods.transforms.alignment import realignments
-from torchmend_codemods.transforms.blocks import Block, blocks, wrap
+from torchmend_codemods.edits import (
+    Change,
+    Decorate,
+    Edit,
+    Guard,
+    KeepValue,
+    Read,
+    Replace,
+    Span,
+    ToCall,
+    compose,
+    splice,
+    trimmed,
+)
+from torchmend_codemods.style import style_of
+from torchmend_codemods.transforms import (
+    blocks,
+    calls,
+    continuations,
+    decorators,
+    fstrings,
+    imports,
+    reads,
+    replacements,
+    unfolding,
+    values,
+)
+from torchmend_codemods.transforms.checking import check_result
+from torchmend_codemods.transforms.code import Code
+from torchmend_codemods.transforms.formatting import formatted
+from torchmend_codemods.transforms.steps import Job, Step, run_steps
 
-_Step = Change | ToCall | Block
+
+class _Kind(NamedTuple):
+    plan: Callable[[Job, list[Any]], Iterable[Step]]
+    # The statements that an edit needs on lines of their own.
+    own_lines: Callable[[Any], Iterable[Span]] = lambda edit: ()
 
 
-def carry_out(source: Source, edits: Iterable[Edit]) -> list[Change]:
-    """The changes to the source, in order and apart, that the edits add up to."""
-    unique = list(dict.fromkeys(edits))
-    inner = [edit for edit in unique if not isinstance(edit, Guard)]
-    guards = [edit for edit in unique if isinstance(edit, Guard)]
-    steps: list[_Step] = [*inner, *realignments(source, inner), *blocks(source, guards)]
-    steps.sort(key=_outer_first, reverse=True)
-    return _changes(source, steps, len(source.text) + 1)
+_KINDS: dict[type, _Kind] = {
+    Read: _Kind(reads.plan),
+    Replace: _Kind(replacements.plan),
+    KeepValue: _Kind(values.plan),
+    ToCall: _Kind(calls.plan, lambda edit: [edit.statement] * edit.value_first),
+    Guard: _Kind(blocks.plan, lambda edit: [edit.statement]),
+    Decorate: _Kind(decorators.plan),
+}
 
 
-def _outer_first(step: _Step) -> tuple[int, bool, int, int, int, str]:
-    nesting = [Block, ToCall, Change].index(type(step))
-    # Lines that are added after nested statements close the inner one first.
-    text = step.text if isinstance(step, Change) else ""
-    depth = len(text) - len(text.lstrip()) if text.startswith("\n") else -text.startswith("@")
-    is_import = text.startswith("import ")
-    return step.start, step.end > step.start, -step.end, nesting, -depth - is_import, text
-
-
-def _changes(source: Source, steps: list[_Step], end: int) -> list[Change]:
-    """Take the steps that start before `end` off the stack, and nest each into its outer one."""
-    changes: list[Change] = []
-    while steps and steps[-1].start < end:
-        step = steps.pop()
-        assert not changes or changes[-1].end <= step.start, "edits overlap"
-        newline = source.newline(step.start)
-        if isinstance(step, Change):
-            changes.append(step._replace(text=step.text.replace("\n", newline)))
-            continue
-        text = splice(source.text, _changes(source, steps, step.end), step.start, step.end)
-        if isinstance(step, Block):
-            text = wrap(text, step, newline)
-        else:
-            # libcst takes longer to import than most runs take altogether.
-            from torchmend_codemods.transforms.calls import to_call
-
-            text = to_call(text, step)
-        changes.append(Change(step.start, step.end, text))
-    return changes
+def carry_out(
+    text: str,
+    edits: Iterable[Edit],
+    path: str | None,
+    tree: ast.Module | None,
+    exported: Container[str],
+) -> list[Change]:
+    """The changes to `text`, in order and apart, that the edits add up to."""
+    code, unique = Code(text, tree), dict.fromkeys(edits)
+    crowded = [span for edit in unique for span in _KINDS[type(edit)].own_lines(edit)]
+    unfolded = run_steps(code, unfolding.plan(code, map(code.statement, crowded)))
+    job = Job(code.laid_out(splice(text, unfolded)) if unfolded else code, unique.keys())
+    steps: list[Step] = []
+    for kind, (plan, _) in _KINDS.items():
+        steps += plan(job, [edit for edit in unique if type(edit) is kind])
+    expressions = [edit.node for edit in unique if isinstance(edit, (Read, Replace))]
+    steps += fstrings.keep_labels(job.code, expressions)
+    steps += [*continuations.plan(job.code, steps), *imports.additions(job)]
+    changes = compose(unfolded, job.code.text, run_steps(job.code, steps))
+    check_result(code, changes)
+    if not (path or "").endswith(("__init__.py", ".ipynb")):
+        changes = imports.without_unused(code, changes, exported)
+    if path:
+        changes = formatted(code, changes, style_of(path))
+    changes = [trimmed(text, change) for change in changes]
+    return [change for change in changes if change.text or change.start < change.end]
