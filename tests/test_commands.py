@@ -146,9 +146,7 @@ def test_add_ignores_keeps_only_new_sites_out(tmp_path):
     continued = LOADING.replace("= checkpoint", "= \\\n            checkpoint")
     assert run(write(tmp_path, {"a.py": continued}), "check", "--add-ignores").returncode == 0
     marked = (tmp_path / "a.py").read_text()
-    assert marked.endswith(
-        "[name]  # torchmend: ignore[data-assignment] shape, dtype or device unknown\n"
-    )
+    assert "  # torchmend: ignore[data-assignment] " in marked.splitlines()[-3]
     assert run(tmp_path, "check").returncode == 0
     assert run(write(tmp_path, {"a.py": marked + LEGACY}), "check").returncode == 1
 

@@ -2,6 +2,7 @@
 
 import subprocess
 
+import black
 import pytest
 from ruff import find_ruff_bin
 
@@ -90,6 +91,14 @@ def test_other_code_keeps_its_style_and_only_long_lines_are_wrapped(tmp_path, fi
     assert mended(HEAD + "    y = function(weight.data, 'second')\n", path) == (
         HEAD + "    y = function(\n        weight.detach(), 'second'\n    )\n"
     )
+
+
+def test_black_projects_get_black_where_ruff_differs(tmp_path):
+    before = f"{HEAD}    self.biases.data[self.size :] = gate.data\n"
+    path = project(tmp_path, {"pyproject.toml": "[tool.black]\nline-length = 45"})
+    after = mended(before, path)
+    assert after == black.format_str(after, mode=black.Mode(line_length=45))
+    assert "[\n" in after
 
 
 def test_an_uneven_indentation_is_kept(tmp_path):

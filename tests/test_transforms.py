@@ -280,6 +280,28 @@ def test_any_subset_applies_and_keeps_every_comment():
         assert len(Program(result).data) <= len(program.data) - len(chosen)
 
 
+def test_a_rewritten_program_computes_the_same():
+    before = """
+import torch as th
+from torch.autograd import Variable
+def run():
+    a, b = (th.full((2,), value, requires_grad=True) for value in (1.0, 2.0))
+    a.data, b.data = b.data * 2, a.data + 5
+    for p in (a, b): p.data.mul_(3); p.data += 1
+    old = a
+    a.data = a = b.data - 1
+    new_b = 7
+    b.data = Variable(a + old.data) * 2
+    return old.tolist(), a.tolist(), b.tolist(), b.requires_grad, new_b, f"{a.data = }"
+"""
+    after, results = mended(before), []
+    for program in (before, after):
+        exec(program, scope := {})
+        results.append(scope["run"]())
+    assert not Program(after).data and "Variable" not in after
+    assert results[0] == results[1]
+
+
 def test_finding_and_marking_do_not_import_libcst():
     modules = "torchmend.commands.check, torchmend_codemods.style"
     code = f"import sys, {modules}; sys.exit('libcst' in sys.modules)"

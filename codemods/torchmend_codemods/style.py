@@ -22,17 +22,26 @@ _HOOK = re.compile(
 _HOOK_WIDTH = re.compile(r"(?:line-length|(?<![\w-])-l)[\s=,'\"-]*(\d+)")
 
 
+class Formatter(NamedTuple):
+    width: int
+    is_black: bool = False  # Otherwise ruff.
+    quotes: str = "preserve"  # Or "single" or "double".
+    magic_trailing_comma: bool = True
+    preview: bool = False
+    target: str = ""  # The oldest Python, such as "py310".
+
+
 class Style(NamedTuple):
-    limit: int = 0  # The longest line allowed; 0 if there is no limit.
-    formatter: tuple[str, ...] = ()  # Ruff settings that match the project's formatter, if any.
-    narrowest: int = 0  # The lower of the limit and the width that the formatter wraps at.
+    limit: int  # The longest line allowed; 0 if there is no limit.
+    formatter: Formatter | None
+
+    @property
+    def narrowest(self) -> int:
+        return min(self.limit, self.formatter.width) if self.formatter else self.limit
 
 
 def style_of(path: str) -> Style:
-    limit, formatter = _style_in(os.path.dirname(os.path.abspath(path)))
-    if formatter is None:
-        return Style(limit, (), limit)
-    return Style(limit, formatter.settings, min(limit, formatter.width))
+    return _style_in(os.path.dirname(os.path.abspath(path)))
 
 
 def width(line: str) -> int:
@@ -54,13 +63,8 @@ def wrapped_comment(comment: str, indent: str, limit: int) -> list[str]:
     return [f"{indent}# {line}" for line in lines] or [indent + comment]
 
 
-class _Formatter(NamedTuple):
-    width: int
-    settings: tuple[str, ...]
-
-
 @lru_cache(maxsize=4096)
-def _style_in(folder: str) -> tuple[int, _Formatter | None]:
+def _style_in(folder: str) -> Style:
     """The nearest limit and the nearest formatter, up to the top of the repository."""
     tools = _table(_toml(os.path.join(folder, "pyproject.toml")), "tool")
     text = _read(os.path.join(folder, ".pre-commit-config.yaml"))
@@ -71,14 +75,15 @@ def _style_in(folder: str) -> tuple[int, _Formatter | None]:
     limit = min(min(limits, default=formatter.width if formatter else 0), _WIDEST)
     above = os.path.dirname(folder)
     if formatter or above == folder or os.path.exists(os.path.join(folder, ".git")):
-        return limit, formatter
+        return Style(limit, formatter)
     outer_limit, formatter = _style_in(above)
-    return limit or outer_limit, formatter
+    return Style(limit or outer_limit, formatter)
 
 
-def _formatter(tools: _Table, ruff: _Table | None, hooks: dict[str, str]) -> _Formatter | None:
+def _formatter(tools: _Table, ruff: _Table | None, hooks: dict[str, str]) -> Formatter | None:
     uses_ruff = "ruff-format" in hooks or "format" in (ruff or {})
-    if ("black" in tools or "black" in hooks) and not uses_ruff:
+    is_black = ("black" in tools or "black" in hooks) and not uses_ruff
+    if is_black:
         table = options = _table(tools, "black")
         arguments = hooks.get("black", "")
         keeps_quotes = table.get("skip-string-normalization") or re.search(
@@ -94,16 +99,16 @@ def _formatter(tools: _Table, ruff: _Table | None, hooks: dict[str, str]) -> _Fo
     columns = min(
         _hook_width(arguments) or _number(table.get("line-length")) or DEFAULT_WIDTH, _WIDEST
     )
-    settings = [f"line-length={columns}"]
-    if quotes in ("single", "preserve"):
-        settings.append(f'format.quote-style="{quotes}"')
-    if options.get("skip-magic-trailing-comma") or "skip-magic-trailing-comma" in arguments:
-        settings += ["format.skip-magic-trailing-comma=true"]
-    if options is not table and options.get("preview", table.get("preview")):
-        settings.append("format.preview=true")
-    if re.fullmatch(r"py3([789]|1[0-4])", version := str(table.get("target-version"))):
-        settings.append(f'target-version="{version}"')
-    return _Formatter(columns, tuple(settings))
+    skips_commas = options.get("skip-magic-trailing-comma") or "skip-magic-trailing" in arguments
+    versions = re.findall(r"\bpy3(?:[789]|1[0-4])\b", str(table.get("target-version")))
+    return Formatter(
+        columns,
+        is_black,
+        quotes if quotes in ("single", "preserve") else "double",
+        not skips_commas,
+        bool(options.get("preview", table.get("preview"))) or "--preview" in arguments,
+        min(versions, key=lambda version: int(version[3:]), default=""),
+    )
 
 
 def _ruff_table(folder: str, tools: _Table) -> _Table | None:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from torchmend_codemods.edits import Change, splice
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.source import LINE_END, parse
-from torchmend_codemods.style import Style, width, wrapped_comment
+from torchmend_codemods.style import Formatter, Style, width, wrapped_comment
 from torchmend_codemods.transforms.code import Code
-from torchmend_codemods.transforms.ruff import format_lines
+from torchmend_codemods.transforms.formatters import format_lines
 from torchmend_codemods.transforms.tokens import comments, logical_lines
 
 _SWITCH = re.compile(r"# ?(?:fmt|yapf): ?(off|on|disable|enable)\b")
@@ -44,9 +44,7 @@ def formatted(code: Code, changes: list[Change], style: Style) -> list[Change]:
         for line in region.new
         if region.overflows and not is_stable and _overflows(line, style.limit)
     ]
-    wrapped = format_lines(
-        long, step, (f"line-length={style.limit}", 'format.quote-style="preserve"')
-    )
+    wrapped = format_lines(long, step, Formatter(style.limit))
     wrapped = {old: _with_split_strings(new, style.limit) for old, new in wrapped.items()}
     # A line that wrapping does not shorten keeps its style.
     wrapped = {

@@ -1,4 +1,4 @@
-"""Formats single logical lines with the ruff that torchmend depends on."""
+"""Formats single logical lines with torchmend's own copy of ruff or black."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from torchmend_codemods.errors import SourceError
-from torchmend_codemods.style import width
+from torchmend_codemods.style import Formatter, width
 from torchmend_codemods.transforms.tokens import comments
 
 _SEPARATOR = "_torchmend_separator_\n"
@@ -18,16 +18,15 @@ _AFTER = {"try": "finally:", "@": "def _():"}
 _FIRST_WORD = re.compile(r"\s*(\w+|.)")
 
 
-def format_lines(lines: Iterable[str], step: str, settings: Iterable[str]) -> dict[str, str]:
-    """Each line, with its indentation, as ruff writes it. `step` is one level of indentation."""
+def format_lines(lines: Iterable[str], step: str, formatter: Formatter) -> dict[str, str]:
+    """Each line, with its indentation, formatted. `step` is one level of indentation."""
     result = {line: line for line in lines}
     frames = {line: _frame(line, step) for line in result if line.strip()[:1] not in ("", "#")}
     if not frames:
         return result
-    is_tab = "\t" in step
-    indentation = 'format.indent-style="tab"' if is_tab else f"indent-width={len(step)}"
     programs = ("\n".join([*above, line, *below, ""]) for line, (above, below) in frames.items())
-    output = _run(_SEPARATOR.join(programs), [*settings, indentation, 'format.line-ending="lf"'])
+    run = _black if formatter.is_black and step == "    " else _ruff
+    output = run(_SEPARATOR.join(programs), step, formatter)
     for (line, (above, below)), text in zip(frames.items(), output.split(_SEPARATOR), strict=True):
         rows = text.strip("\n").split("\n")
         new = "\n".join(rows[len(above) : len(rows) - len(below)]).strip("\n")
@@ -61,7 +60,7 @@ def _is_case(line: str, is_header: bool) -> bool:
 
 
 def _moved(line: str, indent: str) -> str | None:
-    """`line` at an indentation that ruff does not write, unless that would change a string."""
+    """`line` at an indentation that formatters do not write, unless that would change a string."""
     own = _indent(line)
     if own == indent:
         return line
@@ -70,19 +69,50 @@ def _moved(line: str, indent: str) -> str | None:
     return "\n".join(row and indent + row.removeprefix(own) for row in line.split("\n"))
 
 
-def _run(program: str, settings: list[str]) -> str:
+def _black(program: str, step: str, formatter: Formatter) -> str:
+    import black
+    from black.mode import TargetVersion
+    from black.parsing import InvalidInput
+
+    mode = black.Mode(
+        {TargetVersion[formatter.target.upper()]} if formatter.target else set(),
+        formatter.width,
+        string_normalization=formatter.quotes != "preserve",
+        magic_trailing_comma=formatter.magic_trailing_comma,
+        preview=formatter.preview,
+    )
+    try:
+        return black.format_str(program, mode=mode)
+    except (InvalidInput, RecursionError) as error:
+        raise _failure(str(error)) from None
+
+
+def _ruff(program: str, step: str, formatter: Formatter) -> str:
+    settings = [
+        f"line-length={formatter.width}",
+        'format.indent-style="tab"' if "\t" in step else f"indent-width={len(step)}",
+        'format.line-ending="lf"',
+        f'format.quote-style="{formatter.quotes}"',
+        f"format.skip-magic-trailing-comma={not formatter.magic_trailing_comma}".lower(),
+        f"format.preview={formatter.preview}".lower(),
+        *([f'target-version="{formatter.target}"'] if formatter.target else []),
+    ]
     # Isolated, it reads nothing from the repository.
     command = [_executable(), "format", "--isolated", "--no-cache"]
     command += [*(f"--config={setting}" for setting in settings), "-"]
     done = subprocess.run(command, input=program.encode(), capture_output=True, check=False)
     if done.returncode:
-        problem = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise SourceError(f"left alone, as its rewrite could not be formatted ({problem})")
+        raise _failure(done.stderr.decode(errors="replace"))
     return done.stdout.decode()
+
+
+def _failure(message: str) -> SourceError:
+    problem = message.strip().partition("\n")[0]
+    return SourceError(f"left alone, as its rewrite could not be formatted ({problem})")
 
 
 @cache
 def _executable() -> str:
-    from ruff import find_ruff_bin  # type: ignore[import-untyped,unused-ignore]
+    from ruff import find_ruff_bin  # type: ignore[import-untyped]
 
     return str(find_ruff_bin())
