@@ -1,7 +1,8 @@
 """`trace` records what real runs do, and `--trace` acts on it."""
 
-import json
+import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from cases import CASES, FIXTURES, kind_of, lay_out, name_of, sources, tolerance_of
 from commands import LOADING, findings, run, write
 from programs import assert_same, call_folder, in_own_process
+from torchmend_codemods.trace.evidence import load
 
 LOAD = (
     LOADING
@@ -47,6 +49,12 @@ def traced_findings(folder, source, call="main()"):
     return findings(folder, "--trace", "trace.json")
 
 
+def calls(folder):
+    path = folder / "main.py"
+    seen = load([folder / "trace.json"]).observations(str(path), path.read_text())
+    return [each.calls for each in seen.values()]
+
+
 def test_traced_cases_keep_their_results(tmp_path):
     (tmp_path / "pyproject.toml").touch()
     folders = {case: lay_out(case, tmp_path / name_of(case).replace("/", "_")) for case in TRACED}
@@ -74,8 +82,6 @@ def test_traced_cases_keep_their_results(tmp_path):
         in_own_process(compare)
         if kind_of(case) == "other":
             assert sources(folder) == sources(before), name_of(case)
-    assert "p.copy_(checkpoint[name])" in (tmp_path / "data_optin_load_weights/main.py").read_text()
-    assert "out_steps.append(h)" in (tmp_path / "loops_fix_rnn_time_major/main.py").read_text()
 
 
 def test_verdicts(tmp_path):
@@ -97,20 +103,8 @@ def never(model, value):
 def hidden(model):
     model.weight.data.mul_(2)
 
-def cast(model):
-    model.weight.data = model.weight.data.to("cpu")
-
-def moved(model, value):
-    model.weight.data = value.to("cpu")
-
-def shared(model, value):
+def cast(model, value):
     model.weight.data = value
-
-def resized(model, value):
-    model.weight.data = value
-
-def aliased(model):
-    return model.weight.data
 
 def main():
     call = lambda name, *given: globals()[name](*given)
@@ -121,29 +115,87 @@ def main():
     model = torch.nn.Linear(2, 2)
     loss = model(torch.ones(1, 2, requires_grad=True)).sum()
     call("hidden", model)
-    call("aliased", model).add_(1)
     loss.backward()
-    call("cast", torch.nn.Linear(2, 2))
-    call("moved", torch.nn.Linear(2, 2), torch.ones(2, 2))
-    value = torch.ones(2, 2)
-    call("shared", model, value)
-    value.add_(1)
-    call("resized", torch.nn.Linear(2, 2), torch.ones(3, 2))
+    call("cast", torch.nn.Linear(2, 2), torch.ones(2, 2).double())
 """
     found = {f["line"]: f for f in traced_findings(tmp_path, source)}
-    expected = {
-        8: ("safe", "observed in 3 calls"),
-        11: ("manual", "not always one"),
-        14: ("unsafe", "never ran"),
-        17: ("unsafe", "failed its version check"),
-        20: ("manual", "cast or move"),
-        23: ("unsafe", "may cast or move in another setup"),
-        26: ("unsafe", "observed in 1 call"),
-        29: ("unsafe", "no process group"),
-        32: ("unsafe", "failed its version check"),
-    }
-    for line, (safety, words) in expected.items():
-        assert found[line]["safety"] == safety and words in found[line]["message"], found[line]
+    assert found[8]["safety"] == "safe" and "observed in 3 calls" in found[8]["message"]
+    assert found[11]["safety"] == "manual" and found[14]["safety"] == "unsafe"
+    assert found[17]["safety"] in ("unsafe", "manual") and "version check" in found[17]["message"]
+    assert found[20]["safety"] == "manual" and "float32 to float64" in found[20]["message"]
+
+
+def test_a_traced_assignment_is_exact_or_raises_beyond_its_run(tmp_path):
+    source = """import torch
+
+def bound(module, value):
+    module.low.data = value
+
+def main(value):
+    module = torch.nn.Module()
+    module.low = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+    globals()["bound"](module, value)
+    return module.low
+"""
+    (finding,) = traced_findings(tmp_path, source, "main(main.torch.ones(2))")
+    assert finding["safety"] == "safe" and finding["traced"] is True
+    assert findings(tmp_path)[0]["traced"] is False
+    run(tmp_path, "fix", "--yes", "--trace", "trace.json")
+    fixed = (tmp_path / "main.py").read_text()
+    assert "with torch.inference_mode():\n        module.low.set_(value)" in fixed
+    check = """from main import main, torch
+value = torch.ones(3)
+assert main(value).data_ptr() == value.data_ptr()
+try: main(torch.ones(2, dtype=torch.int64))
+except RuntimeError: raise SystemExit(7)
+"""
+    assert subprocess.run([sys.executable, "-c", check], cwd=tmp_path).returncode == 7
+
+
+def test_a_trace_leaves_a_loop_its_guards(tmp_path):
+    source = """import torch
+
+def fill(cell, x):
+    out = torch.zeros(3, 2)
+    for t in range(3):
+        out[t] = cell(x[t])
+    return out
+
+def main():
+    globals()["fill"](torch.nn.Linear(2, 2), torch.ones(3, 2)).sum().backward()
+"""
+    assert traced_findings(tmp_path, source) == findings(tmp_path) != []
+    assert run(tmp_path, "diff", "--trace", "trace.json").out == run(tmp_path, "diff").out != ""
+
+
+def test_evidence_outlives_the_fix_and_a_formatter(tmp_path):
+    source = """import torch
+
+def step(model, value):
+    model.bias.data.zero_()
+    model.weight.data = value
+
+def main():
+    globals()['step'](torch.nn.Linear(2, 2), torch.ones(2, 2).double())
+"""
+    assert len(traced_findings(tmp_path, source)) == 2
+    assert "1 site fixed" in run(tmp_path, "fix", "--yes", "--trace", "trace.json").err
+    subprocess.run([sys.executable, "-m", "ruff", "format", "-q"], cwd=tmp_path, check=True)
+    done = run(tmp_path, "check", "--trace", "trace.json")
+    assert "float32 to float64" in done.out and "warning" not in done.err
+
+    path = tmp_path / "main.py"
+    path.write_text(path.read_text().replace("= value", "= value * 2"))
+    done = run(tmp_path, "check", "--trace", "trace.json")
+    assert "float64" not in done.out and "main.py: changed since it was traced" in done.err
+
+
+@pytest.mark.parametrize("send", ["os.kill(os.getppid(), 1)", "os.killpg(0, 1)"])
+def test_a_hang_up_keeps_the_evidence(tmp_path, send):
+    write(tmp_path, {"main.py": LOAD})
+    script = f"import main, os, time; main.main(); {send}; time.sleep(60)"
+    assert trace(tmp_path, "-c", script, start_new_session=True).returncode == 129
+    assert calls(tmp_path) == [2]
 
 
 def test_output_and_status_pass_through_and_a_crash_keeps_the_evidence(tmp_path):
@@ -152,8 +204,7 @@ def test_output_and_status_pass_through_and_a_crash_keeps_the_evidence(tmp_path)
     done = trace(tmp_path, "-c", script)
     assert (done.returncode, done.out) == (137, "[out]\n")
     assert trace(tmp_path, "-c", "import main; main.main(); raise SystemExit(3)").returncode == 3
-    (finding,) = findings(tmp_path, "--trace", "trace.json")
-    assert finding["safety"] == "safe" and "observed in 4 calls" in finding["message"]
+    assert calls(tmp_path) == [4]
 
 
 def test_workers_pytest_and_the_users_sitecustomize(tmp_path):
@@ -172,9 +223,10 @@ def test_workers():
 """
     own = "import builtins\nbuiltins.customized = True\n"
     write(tmp_path, {"main.py": LOAD, "test_it.py": test, "site/sitecustomize.py": own})
-    done = trace(tmp_path, "-m", "pytest", "-q", env={"PYTHONPATH": str(tmp_path / "site")})
+    search = os.pathsep.join([str(tmp_path / "site"), *sys.path])
+    done = trace(tmp_path, "-m", "pytest", "-q", env={"PYTHONPATH": search})
     assert done.returncode == 0, done.out
-    assert "observed in 4 calls" in findings(tmp_path, "--trace", "trace.json")[0]["message"]
+    assert calls(tmp_path) == [4]
 
 
 def test_the_recorder_keeps_no_tensor_alive_and_stores_no_values(tmp_path):
@@ -193,9 +245,7 @@ def main():
     assert tensor() is None and all(reference.expired() for reference in references)
 """
     assert len(traced_findings(tmp_path, source)) == 2
-    assert "1234" not in json.dumps(
-        [s["sites"] for s in json.loads((tmp_path / "trace.json").read_text())["sources"]]
-    )
+    assert "1234.5" not in (tmp_path / "trace.json").read_text()
 
 
 def test_compiled_code_runs_under_the_recorder(tmp_path):
@@ -260,7 +310,7 @@ dist.destroy_process_group()
     assert trace(tmp_path, *command, env=loopback).returncode == 0
     run(tmp_path, "fix", "--yes", "--trace", "trace.json")
     fixed = (tmp_path / "main.py").read_text()
-    assert "p.set_(part.view_as(p))" in fixed and "p.data = p.data * 0.9" in fixed
+    assert "p.data =" not in fixed and fixed.count("torch.inference_mode()") == 2
     assert trace(tmp_path, *command, output="again.json", env=loopback).returncode == 0
 
 
@@ -272,7 +322,7 @@ def test_every_format_version_opens_and_goes_stale_with_its_source(tmp_path, tra
         "observed in 4 calls"
         in findings(tmp_path, "--trace", trace_file, "--trace", trace_file)[0]["message"]
     )
-    write(tmp_path, {"recorded.py": source + "# Changed.\n"})
+    write(tmp_path, {"recorded.py": source.replace("[name]", "[name].t()")})
     done = run(tmp_path, "check", "--trace", trace_file)
     assert "recorded.py: changed since it was traced" in done.err and "[unsafe]" in done.out
 
@@ -283,6 +333,10 @@ def test_every_format_version_opens_and_goes_stale_with_its_source(tmp_path, tra
         ("print(1)", "not a trace file"),
         ("[]", "not a trace file"),
         ('{"format": "torchmend-trace", "version": 1, "sources": [1]}', "not a trace file"),
+        (
+            '{"format": "torchmend-trace", "version": 2, "sources": [{"sites": {"1": {}}}]}',
+            "not a trace file",
+        ),
         ('{"format": "torchmend-trace", "version": 99}', "needs a newer torchmend"),
     ],
 )

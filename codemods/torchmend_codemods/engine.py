@@ -15,7 +15,7 @@ from torchmend_codemods.rules import Rule, all_rules
 from torchmend_codemods.settings import Settings
 from torchmend_codemods.source import MAX_NESTING, Source, check_compiles, check_syntax
 from torchmend_codemods.suppression import unsuppressed
-from torchmend_codemods.trace.signs import Observations
+from torchmend_codemods.trace.verdicts import Observations
 from torchmend_codemods.transforms import carry_out
 
 

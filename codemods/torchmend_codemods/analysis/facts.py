@@ -32,7 +32,7 @@ from torchmend_codemods.analysis.tensors.features import Features
 from torchmend_codemods.analysis.tensors.inference import Inference
 from torchmend_codemods.analysis.tensors.values import Kind
 from torchmend_codemods.settings import Settings
-from torchmend_codemods.trace.signs import Observation, Observations, Sign
+from torchmend_codemods.trace.verdicts import Observation, Observations
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class Facts:
         """What a trace saw at a site or a slot write; None without a trace of this source."""
         if self._observations is None:
             return None
-        return self._observations.get(sites.trace_key(node), Observation())
+        return self._observations.get((node.end_lineno or 0, node.end_col_offset or 0))
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Keep what several sites need for as long as the module is being analysed."""
@@ -90,7 +90,7 @@ class Facts:
         """Whether the receiver has no dimensions, where that is proved."""
         seen = self.observed(site)
         if seen and seen.calls:
-            return Sign.HAS_DIMS not in seen.signs
+            return seen.is_scalar
         shape = self.layouts.of(site.value).shape
         return not shape if has_rank(shape) or not shape[0].startswith("*") else None
 
@@ -113,7 +113,7 @@ class Facts:
         if syntax.call_of(site):
             return False
         seen = self.observed(site)
-        if seen and Sign.NOT_TENSOR in seen.signs:
+        if seen and seen.sometimes_other:
             return None if seen.calls else False
         value = self.inference.value(site.value)
         if value.kind is Kind.CONTAINER:
@@ -124,7 +124,7 @@ class Facts:
             return None
         if value.kind is Kind.TENSOR:
             return not self.specials.overrides(site.value, "data")
-        confirmed = seen and seen.calls and Sign.UNCONFIRMED not in seen.signs
+        confirmed = seen and seen.always_tensor
         undecided = value.may_be_tensor or value.kind is Kind.SCALAR
         return (True if confirmed else None) if undecided else False
 

@@ -80,11 +80,6 @@ def data_attributes(module: Module) -> list[ast.Attribute]:
     return sorted(nodes, key=lambda node: (syntax.begin(node), syntax.finish(node)))
 
 
-def trace_key(node: ast.expr) -> str:
-    """Names a site, or a slot that is written, in a trace: where its expression ends."""
-    return f"{node.end_lineno}:{node.end_col_offset}"
-
-
 def writes_argument(call: ast.Call, given: ast.expr) -> bool:
     op = operation(call)
     writes_first = op.writes_subject and op.subject is given

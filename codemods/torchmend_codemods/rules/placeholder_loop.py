@@ -18,21 +18,11 @@ from torchmend_codemods.analysis.tensors.values import Kind
 from torchmend_codemods.analysis.vocabulary import DTYPES
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding, Fix, Safety
-from torchmend_codemods.planning import observed, reports
+from torchmend_codemods.planning import reports
 from torchmend_codemods.planning.stacks import Stack
 from torchmend_codemods.rules import Rule
-from torchmend_codemods.trace.signs import Sign
 
 APPEND_ASSUMES = "each value has its slot's shape, dtype and device, and is not changed later"
-_MISFITS = frozenset(
-    (
-        Sign.SHAPE_DIFFERS,
-        Sign.DTYPE_DIFFERS,
-        Sign.DEVICE_DIFFERS,
-        Sign.STRIDES_DIFFER,
-        Sign.VALUE_CHANGED,
-    )
-)
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -48,9 +38,6 @@ def find(facts: Facts) -> Iterator[Finding]:
             _half_under_autocast(facts, placeholder),
             facts.appends.judge(placeholder),
         )
-        note = observed.note(facts, target) if append is not Append.WRONG else ""
-        if (seen := observed.signs(facts, target)) is not None and append is not Append.WRONG:
-            append = Append.WRONG if seen & _MISFITS else Append.EXACT
         stack = Stack(facts, placeholder)
         if append is Append.EXACT:
             fixes = reports.fix(stack.appending(), obstacle, "append")
@@ -59,7 +46,7 @@ def find(facts: Facts) -> Iterator[Finding]:
             fixes = reports.fix(stack.with_slots(), obstacle, "guarded", safety)
         if append is Append.PLAUSIBLE:
             fixes.append(Fix(Safety.UNSAFE, tuple(stack.appending()), "append", APPEND_ASSUMES))
-        yield reports.finding(target, message, obstacle, fixes, note + _hint(facts, placeholder))
+        yield reports.finding(target, message, obstacle, fixes, _hint(facts, placeholder))
 
 
 def _half_under_autocast(facts: Facts, placeholder: Placeholder) -> Obstacle | None:

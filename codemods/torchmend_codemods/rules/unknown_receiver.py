@@ -9,14 +9,13 @@ from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.sites import Form
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding
-from torchmend_codemods.planning import observed, reports
+from torchmend_codemods.planning import reports
 from torchmend_codemods.rules import Rule
-from torchmend_codemods.trace.signs import Sign
 
 
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.UNKNOWN_RECEIVER):
-        is_mixed = Sign.NOT_TENSOR in (observed.signs(facts, site.node) or ())
+        is_mixed = (seen := facts.observed(site.node)) and seen.sometimes_other
         detail = "in the trace it was not always one" if is_mixed else "the code does not show it"
         message = f"{quote(site.receiver)} may be a tensor"
         obstacle = Obstacle(Cause.UNKNOWN_RECEIVER, detail)

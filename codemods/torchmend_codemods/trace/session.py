@@ -1,111 +1,130 @@
-"""One recording: the folder that switches the recorder on, and what comes back in it."""
+"""One recording: the folder that switches a recorder on, and what comes back in it."""
 
 from __future__ import annotations
 
-import ast
+import hashlib
 import json
 import os
 import shutil
 from array import array
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torchmend_codemods.analysis import sites
-from torchmend_codemods.analysis.code import syntax
-from torchmend_codemods.analysis.code.project import Project
-from torchmend_codemods.analysis.code.scopes import Module
-from torchmend_codemods.analysis.loops.placeholders import slot_writes
-from torchmend_codemods.analysis.loops.search import fill_offsets
-from torchmend_codemods.documents import source_files
+from torchmend_codemods.documents import Document, read_document, source_files
 from torchmend_codemods.errors import SourceError
-from torchmend_codemods.trace.evidence import Evidence, Recorded, digest
-from torchmend_codemods.trace.signs import Observation, Sign
+from torchmend_codemods.trace.evidence import Entry, Evidence, Recorded, digest, sites_in
+from torchmend_codemods.trace.fingerprints import MAY_HAVE_SITES, Site
+from torchmend_codemods.trace.verdicts import Observation
 
 _RECORDER = Path(__file__).with_name("recorder")
 
 
-class _Point(NamedTuple):
-    """A place to record at, as `recorder.plan` reads it."""
-
-    key: str
-    kind: str
-    first_line: int  # Of the statement, for interpreters that do not know columns.
-    last_line: int
-
-
-class Session:
+class RecorderFolder:
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
-        self._sources: dict[str, tuple[Recorded, list[_Point]]] = {}
         hidden = shutil.ignore_patterns("__pycache__", "sitecustomize.py")
         shutil.copytree(_RECORDER, self._folder / "_torchmend_recorder", ignore=hidden)
         shutil.copy(_RECORDER / "sitecustomize.py", self._folder)
-
-    def plan(self, roots: Iterable[str]) -> None:
-        """Tell the recorder where the sites are. It waits for this, so the command can run."""
-        try:
-            for root in roots:
-                self._sources.update(_plan(root))
-        finally:
-            files = {path: points for path, (_, points) in self._sources.items()}
-            draft = self._folder / "draft.json"
-            draft.write_text(json.dumps({"signs": [sign.value for sign in Sign], "files": files}))
-            draft.rename(self._folder / "plan.json")
 
     def environment(self) -> dict[str, str]:
         """The environment in which every Python process records."""
         search = filter(None, (str(self._folder), os.environ.get("PYTHONPATH")))
         return {**os.environ, "PYTHONPATH": os.pathsep.join(search)}
 
-    def collect(self, evidence: Evidence) -> tuple[int, int]:
-        """Add what all processes recorded. Returns how many places ran, and how many there are."""
-        total = sum(len(points) for _, points in self._sources.values())
-        calls, signs = [0] * total, [0] * total
-        for ledger in self._folder.glob("*.ledger"):
-            numbers = array("Q", ledger.read_bytes())
-            for at in range(min(total, len(numbers) // 2)):
-                calls[at] += numbers[2 * at]
-                signs[at] |= numbers[2 * at + 1]
-        rows = iter(zip(calls, signs, strict=True))
-        for source, points in self._sources.values():
-            observations = {
-                point.key: Observation(count, frozenset(_signs(bits)))
-                for point, (count, bits) in zip(points, rows, strict=False)
-                if count or bits
-            }
-            evidence.add(source, observations)
-        return sum(map(bool, calls)), total
+    def _publish(self, name: str, content: object) -> None:
+        draft = self._folder / "draft.json"
+        draft.write_text(json.dumps(content))
+        draft.rename(self._folder / name)
+
+    def _notes(self) -> Iterator[Any]:
+        path = self._folder / "notes"
+        return map(json.loads, path.read_bytes().split(b"\n")[:-1] if path.exists() else ())
 
 
-def _signs(bits: int) -> Iterator[Sign]:
-    return (sign for bit, sign in enumerate(Sign) if bits >> bit & 1)
+class _Source(NamedTuple):
+    name: str  # From its project's root.
+    document: Document
+    first: int  # The number of its first site.
 
 
-def _plan(root: str) -> Iterator[tuple[str, tuple[Recorded, list[_Point]]]]:
-    for path in source_files(root, lambda path, is_folder: is_folder or path.endswith(".py")):
-        project = Project(root)
-        text = project.text(path)
-        if not any(next(search(text), 0) for search in (sites.site_offsets, fill_offsets)):
-            continue
+class Session(RecorderFolder):
+    """Records the `.data` sites."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        self._sites: list[tuple[Recorded, int, list[Site]]] = []
+
+    def plan(self, roots: Iterable[str]) -> None:
+        """Tell the recorder which files matter. It waits for that, and not for their parsing."""
+        sources: dict[str, _Source] = {}
+        size = 0
         try:
-            points = list(_points(project.open(path, text)))
-        except SourceError:
-            continue  # `check` names such a file; here it only has nothing to record.
-        source = Recorded(Path(path).relative_to(root).as_posix(), digest(text))
-        yield os.path.realpath(path), (source, points)
+            for path, name, document in _scripts(roots):
+                sources[path] = _Source(name, document, size)
+                size += document.code.count("data")  # Room for every site.
+        finally:
+            files = {
+                path: (hashlib.sha256(source.document.content).hexdigest(), source.first)
+                for path, source in sources.items()
+            }
+            self._publish("plan.json", {"size": size, "files": files})
+        for name, document, first in sources.values():
+            recorded = Recorded(name, digest(document.code))
+            self._sites.append((recorded, first, sites_in(document.code)))
+
+    def collect(self, evidence: Evidence) -> tuple[int, int]:
+        """Add what all processes recorded. Returns how many sites ran, and how many there are."""
+        calls: Counter[int] = Counter()
+        for path in self._folder.glob("*.calls"):
+            calls.update({at: n for at, n in enumerate(array("Q", path.read_bytes())) if n})
+        signs = defaultdict(set)
+        for number, sign in self._notes():
+            signs[number].add(sign)
+        for source, first, sites in self._sites:
+            entries = {
+                site.position: Entry(Observation(calls[at], frozenset(signs[at])), site.identity)
+                for at, site in enumerate(sites, first)
+            }
+            if entries:
+                evidence.add(source, entries)
+        return len(calls), sum(len(sites) for _, _, sites in self._sites)
 
 
-def _points(module: Module) -> Iterator[_Point]:
-    for node in sites.data_attributes(module):
-        form = sites.classify(node, lambda _: False).form
-        kind = {sites.Form.ASSIGNMENT: "assign", sites.Form.WRITE: "write"}.get(form, "read")
-        yield _point(node, kind)
-    for scope in module.scopes_at(fill_offsets(module.source.text)):
-        for write in slot_writes(scope):
-            if not write.data and syntax.loops_around(write.target):
-                yield _point(write.target, "slot")
+def _scripts(roots: Iterable[str]) -> Iterator[tuple[str, str, Document]]:
+    for root in roots:
+        for path in source_files(root, lambda path, is_folder: is_folder or path.endswith(".py")):
+            try:
+                document = read_document(path)
+            except SourceError:
+                continue  # `check` names such a file; here it only has nothing to record.
+            if MAY_HAVE_SITES.search(document.code):
+                yield os.path.realpath(path), Path(path).relative_to(root).as_posix(), document
 
 
-def _point(node: ast.expr, kind: str) -> _Point:
-    return _Point(sites.trace_key(node), kind, *syntax.statement_lines(node))
+class LineSession(RecorderFolder):
+    """Records which lines of some files run."""
+
+    def __init__(self, folder: str, paths: Iterable[str]) -> None:
+        super().__init__(folder)
+        self._publish("lines.json", [os.path.realpath(path) for path in paths])
+
+    def collect(self) -> LinesRun:
+        lines = defaultdict(set)
+        for path, content_digest, line in self._notes():
+            lines[path, content_digest].add(line)
+        return LinesRun(dict(lines))
+
+
+class LinesRun(NamedTuple):
+    by_version: dict[tuple[str, str], set[int]]
+
+    @property
+    def is_complete(self) -> bool:
+        """False if another tool took over the trace function."""
+        return ("", "") not in self.by_version
+
+    def of(self, path: str, content: bytes) -> set[int]:
+        version = os.path.realpath(path), hashlib.sha256(content).hexdigest()
+        return self.by_version.get(version, set())

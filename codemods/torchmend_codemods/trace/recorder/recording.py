@@ -3,164 +3,165 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import os
 import sys
+import threading
 from types import FrameType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
-from .frames import Frames, tracer_of
-from .graphs import Graphs
+from . import frames
+from .aliases import Aliases, Counter
 from .ledger import Ledger
-from .plan import Plan, Site
+from .plan import Code, Plan
 from .tensors import Tensors
-from .watches import Watches
 
 
 def start(torch: Any, folder: str) -> None:
     Recording(torch, folder).install()
 
 
+class _Data(property):
+    __name__ = "data"  # `__torch_function__` handlers ask the descriptor for it.
+
+
 class Recording:
     def __init__(self, torch: Any, folder: str) -> None:
-        self._torch, self._tensors, self._plan = torch, Tensors(torch), Plan(folder)
-        self._ledger = Ledger(folder, self._plan.size, self._plan.signs)
-        self._graphs = Graphs(self._tensors, self._ledger)
-        self._watches = Watches(self._tensors, self._ledger, self._graphs)
-        self._frames = Frames(self._plan, self._ledger, self._watches, self._install_slots)
-        self._since_backward: set[int] = set()
-        self._has_slots = False
+        self._torch, self._tensors, self.plan = torch, Tensors(torch), Plan(folder)
+        self.ledger = Ledger(folder, self.plan.size)
+        self.awaits_forward = True
+        self._renew_lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew_lock)
+        self._aliases: Aliases | None = None
+        with contextlib.suppress(Exception):  # Then no call settles a question about graphs.
+            self._aliases = Aliases(self._tensors, self.ledger)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def install(self) -> None:
         torch, real = self._torch, self._tensors.data
 
         def get(tensor: Any) -> Any:
-            alias = real.__get__(tensor)
-            self._at_site(sys._getframe(1), self._read, tensor, alias)
+            try:
+                alias = real.__get__(tensor)
+            except Exception:
+                self._at_site(sys._getframe(1), tensor, None, is_assignment=False)
+                raise
+            self._at_site(sys._getframe(1), tensor, alias, is_assignment=False)
             return alias
 
         def set(tensor: Any, value: Any) -> None:
-            if isinstance(value, torch.Tensor):
-                self._at_site(sys._getframe(1), self._assigned, tensor, value)
+            self._at_site(sys._getframe(1), tensor, value, is_assignment=True)
             real.__set__(tensor, value)
 
-        torch.Tensor.data = property(get, set, real.__delete__)
+        torch.Tensor.data = _Data(get, set, real.__delete__)
         engine = torch.autograd.Variable._execution_engine
         torch.autograd.Variable._execution_engine = _Engine(engine, self._backward)
-        atexit.register(self._watches.look_at_all)
-        self._frames.start()
+        atexit.register(self.before_forward)
+        frames.start(self)
 
-    def _at_site(self, frame: FrameType, record: Callable[..., None], *tensors: Any) -> None:
-        code = self._plan.of(frame.f_code)
+    def code_of(self, frame: FrameType) -> Code | None:
+        code = self.plan.of(frame.f_code)
+        if code and code.lost:
+            self.ledger.mark(code.lost, "uninspected")
+        return code
+
+    @contextlib.contextmanager
+    def _inspecting(self, sites: Iterable[int] = ()) -> Iterator[None]:
+        """The user's code neither sees the recorder work nor fail, and a failure is no evidence."""
+        with self._lock, self._torch._C.DisableTorchFunction():
+            try:
+                if self._aliases and sys.gettrace() is None and threading.active_count() > 1:
+                    self._aliases.graphs.forget()
+                yield
+            except Exception:
+                self.ledger.mark(sites, "uninspected")
+                if self._aliases:
+                    self._aliases.give_up()
+
+    def _at_site(self, frame: FrameType, tensor: Any, other: Any, is_assignment: bool) -> None:
+        """`other` is the value that is assigned, or the alias that was read."""
+        code = self.code_of(frame)
         site = code.at_offset.get(frame.f_lasti) if code else None
         if site is None:
             return
-        tracer = tracer_of(frame)
-        if tracer is None or tracer.expected is not site or len(site.numbers) > 1:
-            self._ledger.mark(site.numbers, "unconfirmed")
+        sites, tracer = site.numbers, frames.tracer_of(frame)
+        if tracer is None or tracer.expected is not site or len(sites) > 1:
+            self.ledger.mark(sites, "unconfirmed")
         if tracer:
             tracer.expected = None
-        self._since_backward.update(site.numbers)
-        self._record(site, record, *tensors)
+        self.ledger.count(sites)
+        with self._inspecting(sites):
+            involved = (tensor, other) if is_assignment else (tensor,)
+            disguises = list(filter(None, map(self._tensors.disguise, involved)))
+            if disguises or other is None or len(sites) > 1:
+                self.ledger.mark(sites, "uninspected", *disguises)
+                return
+            self.ledger.mark(sites, *self._signs(tensor, other if is_assignment else None))
+            if self._aliases is None:
+                self.ledger.mark(sites, "graph-unsettled")
+            elif tensor.is_inference():
+                pass  # It has no version counter, and no graph can save it.
+            elif is_assignment:
+                self._aliases.assigned(sites, tensor)
+            else:
+                counters = self._aliases.follow(sites, tensor, other)
+                if tracer:
+                    tracer.counters += counters
 
-    def _record(self, site: Site, record: Callable[..., None], *tensors: Any) -> None:
-        self._ledger.count(site.numbers)
+    def _signs(self, tensor: Any, value: Any) -> Iterator[str]:
+        yield from self._tensors.oddities(tensor)
+        if tensor.dim():
+            yield "has-dims"
+        if self._tensors.is_freed(tensor if value is None else value):
+            yield "value-freed"
+        if value is None:
+            return
+        yield from self._tensors.oddities(value)
+        if tensor.requires_grad and tensor._is_view():
+            yield "view-with-grad"
+        for aspect in ("dtype", "device"):
+            old, new = (str(getattr(each, aspect)) for each in (tensor, value))
+            if old != new:
+                yield f"{aspect}-differs:{old} to {new}".replace("torch.", "")
+
+    def look(self, counters: list[Counter]) -> None:
+        with self._inspecting():
+            assert self._aliases
+            self._aliases.look(counters, is_watched=True)
+
+    def before_forward(self) -> None:
+        """Date the writes through lasting aliases before a new graph begins."""
+        self.awaits_forward = False
+        if self._aliases:
+            with self._inspecting():
+                self._aliases.look_at_all()
+
+    def another_thread_ran(self) -> None:
+        if self._aliases:
+            self._aliases.graphs.forget()
+
+    def _backward(self, run: Callable[..., Any], *given: Any, **options: Any) -> Any:
+        aliases, nodes = self._aliases, []
+        if aliases is None:
+            return run(*given, **options)
+        with self._inspecting():
+            nodes = aliases.graphs.nodes_behind(given[0])
+            aliases.begin_pass(nodes)
         try:
-            with self._torch._C.DisableTorchFunction():
-                odd = [sign for tensor in tensors for sign in self._tensors.oddities(tensor)]
-                self._ledger.mark(site.numbers, *odd)
-                if odd != ["lazy"] and tensors[0].dim():
-                    self._ledger.mark(site.numbers, "has-dims")
-                if not odd:
-                    record(site, *tensors)
-        except Exception:
-            # The user's run matters more. What cannot be inspected is no ordinary tensor.
-            self._ledger.mark(site.numbers, "subclass", "has-dims")
-
-    def _read(self, site: Site, tensor: Any, alias: Any) -> None:
-        if site.kind == "write":
-            # A write that autograd sees rebuilds the graphs of views, without their hooks.
-            has_views = self._tensors.is_referenced(tensor) and self._tensors.has_other_holders(
-                tensor, 1
-            )
-            if tensor.grad_fn is not None and (tensor._is_view() or has_views):
-                self._ledger.mark(site.numbers, "version-conflict")
-            self._watches.written(site.numbers, self._tensors.identities(tensor))
-        else:
-            self._watches.follow_alias(site.numbers, tensor, alias)
-
-    def _assigned(self, site: Site, tensor: Any, value: Any) -> None:
-        self._ledger.mark(site.numbers, *self._assignment_signs(tensor, value))
-        self._graphs.write(site.numbers, self._tensors.identities(tensor))
-        if self._tensors.has_other_holders(tensor):
-            self._graphs.link(*self._tensors.identities(tensor))
-        self._watches.follow_sharing(site.numbers, tensor, value)
-
-    def _assignment_signs(self, tensor: Any, value: Any) -> Iterator[str]:
-        tensors = self._tensors
-        yield from tensors.differences(tensor, value)
-        facts = {
-            "strides-differ": tensor.stride() != value.stride(),
-            "target-is-view": tensor._is_view(),
-            "old-storage-held": tensors.has_other_holders(tensor),
-            "new-storage-shared": tensors.has_other_holders(value) or value.is_pinned(),
-            "value-freed": tensors.is_freed(value),
-            "requires-grad": tensor.requires_grad,
-            "accumulator-held": tensor.requires_grad and tensors.is_referenced(tensor),
-            "no-process-group": not tensors.has_process_group(),
-        }
-        # A tensor with no storage left has nowhere to copy to, and shared memory has readers afar.
-        facts["old-storage-held"] |= tensors.is_freed(tensor) or (
-            tensor.is_cpu and tensor.is_shared()
-        )
-        facts["new-storage-shared"] |= value.is_cpu and value.is_shared()
-        yield from (sign for sign, holds in facts.items() if holds)
-
-    def _backward(self, run: Callable[..., Any], outputs: Any, *rest: Any, **options: Any) -> Any:
-        self._watches.before_a_pass()
-        try:
-            with self._graphs.backward(outputs):
-                return run(outputs, *rest, **options)
-        finally:
-            self._ledger.mark(list(self._since_backward), "backward-ran")
-            self._since_backward.clear()
-            self._watches.awaits_forward = True
-
-    def _install_slots(self) -> None:
-        """Watch stores into slots, from the first run of a function that has a loop of them."""
-        if not self._has_slots:
-            self._has_slots = True
-            for name in ("__setitem__", "copy_"):
-                setattr(self._torch.Tensor, name, self._storing(getattr(self._torch.Tensor, name)))
-
-    def _storing(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(real)
-        def store(target: Any, *given: Any, **options: Any) -> Any:
-            result = real(target, *given, **options)
-            frame = sys._getframe(1)
-            code = self._plan.of(frame.f_code)
-            site = code.slot_at_line.get(frame.f_lineno) if code else None
-            if site and given:
-                index, value = given if real.__name__ == "__setitem__" else (..., given[0])
-                if isinstance(value, self._torch.Tensor):
-                    self._record(site, functools.partial(self._stored, frame, index), target, value)
-                else:
-                    self._ledger.count(site.numbers)
-                    self._ledger.mark(site.numbers, "value-changed")
+            result = run(*given, **options)
+            with self._inspecting():
+                _, _, keeps_graph, _, inputs = given[:5]
+                if not keeps_graph and not inputs:
+                    aliases.graphs.release(nodes)
             return result
-
-        return store
-
-    def _stored(self, frame: FrameType, index: Any, site: Site, target: Any, value: Any) -> None:
-        whole = target if target._base is None else target._base
-        signs = list(self._tensors.differences(target.detach()[index], value))
-        if not whole.is_contiguous() or (value.dim() > 2 and not value.is_contiguous()):
-            signs.append("strides-differ")
-        tracer = tracer_of(frame)
-        if tracer is None or not self._tensors.storage(value).resizable():
-            signs.append("value-changed")
-        else:
-            tracer.stored.append((site, self._tensors.probe(value), value._version))
-        self._ledger.mark(site.numbers, *signs)
+        finally:
+            with self._inspecting():
+                aliases.end_pass()
+            self.awaits_forward = True
 
 
 class _Engine:

@@ -1,4 +1,4 @@
-"""Starts the recorder once torch is imported, then gives way to the user's own sitecustomize."""
+"""Starts the recorder that the folder asks for, then gives way to the user's own sitecustomize."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ class _AfterTorch:
 def _start() -> None:
     importlib.import_module("_torchmend_recorder")
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
-    sys.meta_path.insert(0, _AfterTorch())
+    if os.path.exists(os.path.join(_FOLDER, "lines.json")):
+        importlib.import_module("_torchmend_recorder.lines").start(_FOLDER)
+    else:
+        sys.meta_path.insert(0, _AfterTorch())
     own = sys.modules.pop("sitecustomize")
     if importlib.util.find_spec("sitecustomize") is None:
         sys.modules["sitecustomize"] = own
