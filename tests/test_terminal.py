@@ -55,16 +55,61 @@ def test_fix_offers_the_unsafe_walk(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("answers", "calls"),
+    ("answers", "left"),
     [
-        (["y", "n", "n", "y"], [(1, 0), (1, 0)]),
-        (["?", "y", "q"], [(1, 0), (0, 0)]),
-        (["d", "y", "y"], [(0, 0), (2, 0)]),
-        (["n", "a"], [(1, 0), (2, 0)]),
-        (["s", "y", "s", "c", "y", "s", "a"], [(1, 1), (0, 2)]),
+        (["y", "n", "n", "y"], [1, 1]),
+        (["?", "y", "q"], [1, 2]),
+        (["d", "y", "y"], [2, 0]),
+        (["n", "a"], [1, 0]),
     ],
 )
-def test_interactive(tmp_path, answers, calls):
+def test_interactive(tmp_path, answers, left):
     write(tmp_path, {"a.py": TWICE, "b.py": TWICE})
     assert on_terminal(tmp_path, "fix", "--interactive", answers=answers)[0] == 0
-    assert [(text.count("copy_"), text.count("set_")) for text in contents(tmp_path)] == calls
+    assert [text.count(".data") for text in contents(tmp_path)] == left
+
+
+def test_an_assignment_can_be_shown_in_either_form(tmp_path):
+    write(tmp_path, {"a.py": TWICE, "b.py": TWICE})
+    answers = ["s", "y", "s", "c", "y", "c", "a"]
+    assert on_terminal(tmp_path, "fix", "--interactive", answers=answers)[0] == 0
+    calls = [(text.count("copy_"), text.count("set_")) for text in contents(tmp_path)]
+    assert calls == [(1, 1), (2, 0)]
+
+
+@pytest.mark.parametrize("last", ["q", "d"])
+def test_what_a_accepted_stays_accepted(tmp_path, last):
+    write(tmp_path, {"a.py": LOADING, "b.py": LEGACY + LOADING})
+    assert on_terminal(tmp_path, "fix", "--interactive", answers=["a", last])[0] == 0
+    first, second = contents(tmp_path)
+    assert ".data" not in first and second.startswith(LEGACY) and second.count(".data") == 1
+
+
+@pytest.mark.parametrize("value", ["p.data * 0.9 + q.data * 0.1", "q.data", "q.data.clone()"])
+def test_c_is_offered_on_a_value_update(tmp_path, value):
+    source = f"""import torch
+
+def average(slow, fast):
+    for p, q in zip(slow.parameters(), fast.parameters()):
+        p.data = {value}
+"""
+    write(tmp_path, {"a.py": source})
+    assert on_terminal(tmp_path, "fix", "--interactive", answers=["c", "y"])[0] == 0
+    assert "p.copy_(" in contents(tmp_path)[0]
+
+
+@pytest.mark.parametrize(("keys", "is_bare"), [(["p"], True), (["p", "l"], False)])
+def test_a_loop_can_be_shown_bare_or_guarded(tmp_path, keys, is_bare):
+    source = """import torch
+
+def fill(cell, x, h):
+    out = torch.zeros(5, 3, 2)
+    for t in range(5):
+        h = cell(x[t], h)
+        out[t] = h
+    return out
+"""
+    write(tmp_path, {"a.py": source})
+    _, screen = on_terminal(tmp_path, "fix", "--interactive", answers=[*keys, "y"])
+    (text,) = contents(tmp_path)
+    assert "y - apply" not in screen and "torch.stack" in text and (".append(h)" in text) == is_bare

@@ -107,7 +107,7 @@ def chosen_fixes(findings: tuple[Finding, ...], options: Options) -> list[Fix]:
 
 def process(options: Options, rewrites: bool) -> Outcome:
     """Run the rules on everything that the options name, and name what could not be processed."""
-    journal.recover(options.paths)
+    journal.refuse_unfinished(options.paths)
     evidence = None
     if options.traces:
         from torchmend_codemods.trace.evidence import load

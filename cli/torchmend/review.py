@@ -16,14 +16,14 @@ _ANSWERS = {
     "y": "apply this fix",
     "n": "skip this fix",
     "a": "apply this and all later fixes of the same cause",
-    "d": "skip the rest of this file",
+    "d": "ask no more about this file",
     "q": "quit, keeping what was accepted",
 }
 _FORMS = {
     "copy": ("c", "show it with copy_"),
     "set": ("s", "show it with set_"),
-    "append": ("p", "show it with a plain append"),
-    "guarded": ("l", "show it with a list of slots"),
+    "append": ("p", "show it with a bare append"),
+    "guarded": ("l", "show it with its guards"),
 }
 
 
@@ -42,17 +42,19 @@ def review(
 ) -> list[Pick]:
     preview, picks, skipped = Preview(options.color), [], set()
     settled: dict[tuple[str, str], Fix | None] = {}  # The form to take, if one was asked for.
+    has_quit = False
     for number, (path, finding) in enumerate(pending, 1):
         first = finding.chosen_fix(options.unsafe or not finding.safety.is_default, options.assign)
         assert first
         cause = finding.cause or finding.rule, finding.safety.value
-        if path in skipped:
-            continue
         if cause in settled:
             like = settled[cause]
             picks.append(
                 Pick(path, next((f for f in finding.fixes if like and f.form == like.form), first))
             )
+            continue
+        # Not a `break`: later fixes may have been accepted with `a`.
+        if has_quit or path in skipped:
             continue
         answer, fix = _ask(preview, workspace, path, finding, first, f"({number}/{len(pending)})")
         if answer in "ya":
@@ -62,7 +64,7 @@ def review(
         elif answer == "d":
             skipped.add(path)
         elif answer == "q":
-            break
+            has_quit = True
     return picks
 
 
@@ -70,7 +72,7 @@ def _ask(
     preview: Preview, workspace: Workspace, path: str, finding: Finding, fix: Fix, position: str
 ) -> tuple[str, Fix]:
     document, shown = workspace.document(path), workspace.results[path].task.shown
-    forms = {_FORMS[each.form][0]: each for each in finding.fixes if len(finding.fixes) > 1}
+    forms = {_FORMS[each.form][0]: each for each in finding.fixes if each.form in _FORMS}
     keys = _ANSWERS | {key: _FORMS[each.form][1] for key, each in forms.items()}
     while True:
         preview.show(shown, document, engine.apply(document.code, [fix]), [(finding, fix)])

@@ -6,16 +6,20 @@ import sys
 
 import click
 
+from torchmend import journal
 from torchmend.display import show_changes
 from torchmend.options import Options
 from torchmend.processing import Outcome, process
 from torchmend.summary import command, in_batch, summary
 from torchmend.terminal import count, say
 from torchmend.workspace import Pick, Workspace
-from torchmend_codemods import Safety
+from torchmend_codemods import Safety, TorchmendError
 
 
 def run(options: Options, yes: bool, interactive: bool, verify: str | None) -> int:
+    if verify is not None and not verify.strip():
+        raise TorchmendError("--verify needs a command, and got an empty one")
+    journal.recover(options.paths)
     outcome = process(options, rewrites=True)
     if options.paths == ("-",):
         return _filter(outcome, options)

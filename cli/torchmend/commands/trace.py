@@ -20,7 +20,7 @@ from torchmend_codemods.trace.session import Session
 
 
 def run(output: str, sources: tuple[str, ...], command: tuple[str, ...]) -> int:
-    journal.recover(sources)
+    journal.refuse_unfinished((".", *sources))
     # Before the run, which may take hours: fail on an output that cannot be used.
     _earlier(output)
     if not os.access(os.path.dirname(os.path.abspath(output)), os.W_OK):
@@ -56,7 +56,11 @@ def _start(command: tuple[str, ...], environment: dict[str, str]) -> subprocess.
         process = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         raise TorchmendError(f"{command[0]}: cannot be run: {error.strerror}") from None
-    # Ctrl-C reaches the command by itself, and what it recorded until then is kept.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda number, _: process.send_signal(number))
+    # The keyboard's signals reach the command by themselves. What it has recorded is kept.
+    for name in ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP"):
+        if stop := getattr(signal, name, None):  # Windows lacks two of them.
+            passes_on = name in ("SIGTERM", "SIGHUP")
+            signal.signal(
+                stop, (lambda n, _: process.send_signal(n)) if passes_on else signal.SIG_IGN
+            )
     return process
