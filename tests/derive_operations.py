@@ -125,7 +125,9 @@ def from_schemas(name):
         if any(argument.is_out for argument in schema.arguments) or "Tensor" not in "".join(types):
             continue
         results = [str(result.type) for result in schema.returns]
-        first = schema.arguments[0].alias_info if types[0] == "Tensor" and schema.arguments else None
+        first = (
+            schema.arguments[0].alias_info if types[0] == "Tensor" and schema.arguments else None
+        )
         shown = {
             "t": results == ["Tensor"],
             "q": results != ["Tensor"] and "Tensor" in "".join(results),

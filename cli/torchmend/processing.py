@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import gc
 import os
 import signal
@@ -19,7 +20,8 @@ from torchmend.notebooks import outside_magics, writable
 from torchmend.options import Options
 from torchmend.terminal import complain
 from torchmend_codemods import Finding, SourceError, TorchmendError, engine
-from torchmend_codemods.analysis.code.project import Project
+from torchmend_codemods.analysis.facts import Analysis
+from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.documents import Document, decode_document, read_document
 from torchmend_codemods.edits import Change
 from torchmend_codemods.errors import MagicError
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
 
 _POOL_FROM = 40  # Files; below it, starting processes costs more than they save.
 _CHUNK = 16
-_MEMORY, _MEMORY_FOR_TREES = 135_000_000, 60_000_000  # Bytes; the second is theirs in any case.
 _PROGRESS_AFTER = 0.5  # Seconds.
 
 
@@ -56,7 +57,7 @@ class Outcome(NamedTuple):
 class _Processor:
     def __init__(self, options: Options, evidence: Evidence | None, rewrites: bool) -> None:
         self._options, self._evidence, self._rewrites = options, evidence, rewrites
-        self._projects: dict[str | None, Project] = {}
+        self._analyses: dict[str | None, Analysis] = {}
 
     def __call__(self, task: Task) -> Result | None:
         document = None
@@ -74,33 +75,31 @@ class _Processor:
             return Result(task, error=f"left alone after an error in torchmend itself: {error!r}")
 
     def _analyse(self, task: Task, document: Document) -> Result | None:
-        project = self._projects.get(task.root) or self._projects.setdefault(
-            task.root, Project(task.root)
-        )
-        code, evidence = document.code, self._evidence
-        project.remember(task.path, code)
+        if task.root not in self._analyses:
+            self._analyses[task.root] = Analysis(Project(task.root))
+        analysis, code, evidence = self._analyses[task.root], document.code, self._evidence
         if task.is_parsed_anyway:
             check_syntax(code)
         observations = evidence.observations(task.path, code) if evidence else None
-        findings = tuple(engine.find(code, task.path, project, task.settings, observations))
-        texts, trees = project.footprint if findings else (0, 0)
-        if trees > max(_MEMORY - texts, _MEMORY_FOR_TREES):
-            project.forget_trees()
-            gc.collect()
+        findings = tuple(engine.find(code, task.path, analysis, task.settings, observations))
         is_stale = bool(evidence and evidence.is_stale(task.path, code))
         if not (findings or is_stale or task.content is not None):
             return None
         findings = outside_magics(document, findings)
         try:
-            changes = self._changes(document, findings)
+            changes = self._changes(task, document, findings)
         except MagicError:
             findings = writable(findings, lambda fix: document.rewritten(engine.apply(code, [fix])))
-            changes = self._changes(document, findings)
+            changes = self._changes(task, document, findings)
         return Result(task, document, findings, changes, is_stale=is_stale)
 
-    def _changes(self, document: Document, findings: tuple[Finding, ...]) -> tuple[Change, ...]:
+    def _changes(
+        self, task: Task, document: Document, findings: tuple[Finding, ...]
+    ) -> tuple[Change, ...]:
         fixes = chosen_fixes(findings, self._options) if self._rewrites else []
-        changes = tuple(engine.apply(document.code, fixes)) if fixes else ()
+        changes = (
+            tuple(engine.apply(document.code, fixes, task.path, self._tree(task))) if fixes else ()
+        )
         if changes:
             document.rewritten(changes)  # Fails now, before any preview, if it ever would.
         if self._rewrites and document.code != document.text:
@@ -108,6 +107,10 @@ class _Processor:
             offered = (finding.fixes[0] for finding in findings if finding.fixes)
             document.rewritten(engine.apply(document.code, dict.fromkeys(offered)))
         return changes
+
+    def _tree(self, task: Task) -> ast.Module:
+        tree: ast.Module = self._analyses[task.root].program.project.modules[task.path].top.node
+        return tree
 
 
 def describe(error: SourceError, document: Document | None) -> str:
@@ -134,7 +137,7 @@ def process(options: Options, rewrites: bool) -> Outcome:
 
 
 def _process(options: Options, rewrites: bool) -> Outcome:
-    journal.recover(options.paths)
+    journal.refuse_unfinished(options.paths)
     evidence = None
     if options.traces:
         from torchmend_codemods.trace.evidence import load

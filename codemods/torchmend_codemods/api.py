@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from torchmend_codemods import engine
-from torchmend_codemods.analysis.code.project import Project
+from torchmend_codemods.analysis.facts import Analysis
+from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.edits import splice
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.repository import evidence_root, forget
@@ -47,7 +48,7 @@ def migrate(
     project = Project(None if path is None else evidence_root(file, os.getcwd()))
     code = source.removeprefix(_BOM)
     check_syntax(code)
-    findings = engine.find(code, file, project, settings)
+    findings = engine.find(code, file, Analysis(project), settings)
     fixes = filter(None, (finding.chosen_fix(unsafe, assign) for finding in findings))
     bom = _BOM * source.startswith(_BOM)
-    return Migration(bom + splice(code, engine.apply(code, fixes)), findings)
+    return Migration(bom + splice(code, engine.apply(code, fixes, path and file)), findings)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Cause(Enum):
+    """A title, what an unsafe fix assumes, and what to do. With no assumption, there is no fix."""
+
     LIVE_GRAPH = (
         "write before a backward pass",
         "no pending backward pass needs the old values",
@@ -14,48 +16,48 @@ class Cause(Enum):
     )
     IN_PASS = (
         "write in a forward pass or hook",
-        "the module runs once per backward pass, and has not saved the tensor yet",
+        "no graph has saved the tensor when the pass writes it",
         "Move the write next to the optimizer step, or use torch.nn.utils.parametrize.",
     )
     GATHERING = (
-        "frees or gathers parameters",
-        "no graph or data-parallel wrapper holds the tensor meanwhile",
-        "Keep .data, or resize the storage as FSDP does.",
+        "frees or gathers a tensor",
+        "no graph has saved the tensor",
+        "Keep .data if a backward pass follows, or resize the storage as FSDP does.",
     )
-    MANY_CALLERS = (
-        "too many callers to check",
-        "no caller is between a forward pass and its backward pass",
-        "Check the callers, or settle it with `torchmend trace`.",
+    UNREADABLE_CALLER = (
+        "caller that cannot be parsed",
+        "that file does not call this between a forward pass and its backward pass",
+        "Mend the file, and run torchmend again.",
     )
     SAVED_READ = (
-        "saved for backward, then overwritten",
+        "alias written while a graph needs it",
         "the backward pass does not need the value that was read",
         "Read a copy with .detach().clone(); today the gradient uses the overwritten values.",
     )
-    LAYOUT = (
-        "shape, dtype or device unknown",
-        "the value has the tensor's shape, dtype, device and strides, and neither is shared",
-        "Check the value, or settle it with `torchmend trace`.",
+    VIEW = (
+        "view that autograd tracks",
+        "the view is not used in a graph after the write",
+        "Take the view again after the write, or work on a clone.",
     )
-    HELD_STORAGE = (
-        "old storage kept elsewhere",
-        "the dtype and device stay the same, and no DistributedDataParallel wraps the tensor",
-        "Clone what is kept and use copy_, or accept set_.",
+    DTYPE = (
+        "dtype may differ",
+        "the value has the tensor's dtype and device; otherwise set_ raises",
+        "Add .to(x.dtype) if that is meant, accept the fix, or settle it with `torchmend trace`.",
     )
-    SHARING = (
-        "shares or re-points storage",
-        "the dtype and device stay the same, and no DistributedDataParallel wraps the tensor",
-        "Accept set_ where it runs before any wrapper is built; `torchmend trace` can show that.",
-    )
-    RESIZING = (
-        "changes the shape",
-        "the dtype and device stay the same, and no DistributedDataParallel wraps the tensor",
-        "Accept set_ where it runs before any wrapper is built, or assign a new nn.Parameter.",
+    DEVICE = (
+        "device may differ",
+        "the value is on the tensor's device; otherwise set_ raises",
+        "Add .to(x.device) if that is meant, accept the fix, or settle it with `torchmend trace`.",
     )
     CAST = (
         "casts or moves a tensor",
         "",
         "Use Module.to(...) on the owner, or assign a new tensor; copy_ and set_ cannot do this.",
+    )
+    IGNORED_CALL = (
+        "call that is ignored today",
+        "no other code makes up for the ignored call",
+        "Accept the fix if the call is meant to take effect; otherwise delete it.",
     )
     AUTOGRAD_STATE = (
         "autograd state through .data",
@@ -63,7 +65,7 @@ class Cause(Enum):
         "Drop .data if the tensor's own state is meant; otherwise write the constant or delete it.",
     )
     SPECIAL_TENSOR = (
-        "lazy, sparse, inference or subclass tensor",
+        "lazy, sparse, sharded or subclass tensor",
         "the tensor is an ordinary, dense one",
         "Check which tensors arrive here, or settle it with `torchmend trace`.",
     )
@@ -72,50 +74,21 @@ class Cause(Enum):
         "the code does not rely on how .data behaves under that transform",
         "Rewrite it, then compare the transformed results.",
     )
-    SEEN_CONFLICT = (
-        "seen to conflict in a trace",
-        "what the trace saw does not matter",
-        "Keep .data here, or change the code so that it cannot happen.",
-    )
     MAYBE_SCALAR = (
         "index into what may be a scalar",
         "the tensor has no dimensions",
         "Use .item() on a scalar, and .detach()[0] otherwise.",
     )
-    NO_EQUIVALENT = (
-        "no sure equivalent",
-        "the operand is a tensor or a number",
-        "Rewrite the statement by hand.",
+    VOLATILE = (
+        "volatile is ignored",
+        "nothing computed from it needs a gradient",
+        "Run the evaluation under torch.no_grad(); today it builds a graph.",
     )
+    NO_EQUIVALENT = ("no sure equivalent", "", "Rewrite the statement by hand.")
     UNKNOWN_RECEIVER = (
         "unknown receiver",
         "",
         "Annotate it, list it under `tensors` or `not-tensors` in pyproject.toml, or trace a run.",
-    )
-    GRADIENT_CUT = (
-        "gradient cut by a write through .data",
-        "the gradient is meant to reach the stored values",
-        "Stack the values if the gradient should flow; otherwise store value.detach().",
-    )
-    SHARED_PLACEHOLDER = (
-        "placeholder used while it is filled",
-        "",
-        "Collect the values in a list, and stack what each use needs.",
-    )
-    CHUNKS = (
-        "placeholder filled in chunks",
-        "",
-        "Collect the chunks in a list and join them with torch.cat.",
-    )
-    PARTIAL_SLOTS = (
-        "placeholder filled in parts of slots",
-        "",
-        "Build each slot whole, or nest lists and stack twice.",
-    )
-    HALF_STACK = (
-        "float16 placeholder under autocast",
-        "autocast does not run in bfloat16 here",
-        "Stack outside the autocast region.",
     )
 
     def __init__(self, title: str, assumption: str, advice: str) -> None:

@@ -88,7 +88,14 @@ class Decorate:
     function: Span
 
 
-Edit = Read | Replace | ToCall | KeepValue | Guard | Decorate
+@dataclass(frozen=True)
+class KeepImport:
+    """The import of a name stays even if unused, since other modules take it from this one."""
+
+    name: str
+
+
+Edit = Read | Replace | ToCall | KeepValue | Guard | Decorate | KeepImport
 
 
 def splice(text: str, changes: Iterable[Change], start: int = 0, end: int | None = None) -> str:

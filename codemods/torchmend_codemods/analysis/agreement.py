@@ -8,9 +8,18 @@ from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import ANY, Key, Kind, Op, dominates, identity, is_sliced, key
+from torchmend_codemods.analysis.ir import (
+    ANY,
+    Function,
+    Key,
+    Kind,
+    Op,
+    dominates,
+    identity,
+    is_sliced,
+    key,
+)
 from torchmend_codemods.analysis.memo import memo
-from torchmend_codemods.analysis.ir import Function
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import DEFAULT, Axis, Role, Source, Sources
@@ -35,7 +44,9 @@ class Agreement:
     def is_uniform(self) -> bool:
         """Whether the project has but one floating dtype, or but one device."""
         features = self._program.features
-        return not (features.mixes_floats if self.axis == "dtype" else features.has(Feature.DEVICES))
+        return not (
+            features.mixes_floats if self.axis == "dtype" else features.has(Feature.DEVICES)
+        )
 
     @memo
     def judge(self, target: Op, value: Op, at: Op) -> Verdict:
@@ -60,14 +71,18 @@ class Agreement:
         if met and len(others) == len(met):
             return False
         # Tensors that meet share a device. Where there is one floating dtype, they share that too.
-        is_harmless = self.axis == "device" or (self._has_default(target) and all(map(self._is_plain, others)))
+        is_harmless = self.axis == "device" or (
+            self._has_default(target) and all(map(self._is_plain, others))
+        )
         return bool(exact or met) and (not others or is_harmless)
 
     def _is_floating(self, target: Op) -> bool:
         return self._program.value(target).isdisjoint({Is.INTEGER, Is.COMPLEX})
 
     def _has_default(self, target: Op) -> bool:
-        return self.is_uniform and (self.axis == "device" or self._program.value(target).isdisjoint(_ODD))
+        return self.is_uniform and (
+            self.axis == "device" or self._program.value(target).isdisjoint(_ODD)
+        )
 
     def _is_plain(self, source: Source) -> bool:
         if source.tensor is None:
@@ -92,7 +107,9 @@ class Agreement:
                 return True
             seen.difference_update(new)
         value = self._program.value(tensor)
-        is_made = is_only(value, _OF_MODULES) or (tensor.kind is Kind.CALL and is_only(value, TENSORS))
+        is_made = is_only(value, _OF_MODULES) or (
+            tensor.kind is Kind.CALL and is_only(value, TENSORS)
+        )
         is_made = is_made or tensor.name in ("running_mean", "running_var")
         is_usual = self.axis == "device" or value.isdisjoint(_ODD)
         return is_made and is_usual and self._has_default(target)
@@ -114,7 +131,10 @@ class Agreement:
             is_container = Is.CONTAINER in program.local_value(access)
             found += [access.args[1]] if access.kind is Kind.STORE_ATTRIBUTE else []
             found += [store.args[1] for store in stores if is_container]
-        is_empty = [op.literal is None or (op.kind is Kind.COLLECT and not op.inputs and not op.users[1:]) for op in found]
+        is_empty = [
+            op.literal is None or (op.kind is Kind.COLLECT and not op.inputs and not op.users[1:])
+            for op in found
+        ]
         return [op for op, empty in zip(found, is_empty, strict=True) if not empty]
 
     def _plain_key(self, spelled: Key) -> Key:
@@ -142,12 +162,16 @@ class Agreement:
         found: set[object] = {key(op.args[0]) if op.kind is Kind.ELEMENT else key(op)}
         for place in self._places.named(op):
             if ANY in place.path and Is.PARAMETER in self._program.local_value(op):
-                found.add((self._program.classes.class_of_self(place.root) or place.root, place.path))
+                found.add(
+                    (self._program.classes.class_of_self(place.root) or place.root, place.path)
+                )
         return found
 
     def _is_asserted(self, other: Key, target: Op, at: Op) -> bool:
         wanted = {self._plain_key(other), self._plain_key(key(target))}
-        return any(sides == wanted and dominates(op, at) for op, sides in self._assertions(at.function))
+        return any(
+            sides == wanted and dominates(op, at) for op, sides in self._assertions(at.function)
+        )
 
     @memo
     def _assertions(self, function: Function) -> list[tuple[Op, set[Key]]]:
@@ -155,14 +179,18 @@ class Agreement:
         return [
             (op, {self._plain_key(key(side.args[0])) for side in test.args})
             for op, whole in tests
-            for test in (whole.args if isinstance(getattr(whole.node, "op", 0), ast.And) else [whole])
+            for test in (
+                whole.args if isinstance(getattr(whole.node, "op", 0), ast.And) else [whole]
+            )
             if test.name == "eq" and all(side.name == self.axis and side.args for side in test.args)
         ]
 
     def _is_filled_from(self, source: Source, target: Op, at: Op) -> bool:
         """Whether it is a flat buffer, and the function has just copied x into a part of it."""
         assert source.tensor
-        if source.tensor.kind is Kind.CALL or names.suggests_elsewhere(names.name_of(source.tensor)):
+        if source.tensor.kind is Kind.CALL or names.suggests_elsewhere(
+            names.name_of(source.tensor)
+        ):
             return False
         for buffer, filled, op in self._fillings(at.function):
             if source.key == buffer and filled == key(target) and dominates(op, at):

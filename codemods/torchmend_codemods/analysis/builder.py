@@ -80,7 +80,9 @@ class Builder:
         self.enter(sources, first.variables.copy())
         if not with_variables:
             return
-        differing = {n for other in others for n, _ in other.variables.items() ^ first.variables.items()}
+        differing = {
+            n for other in others for n, _ in other.variables.items() ^ first.variables.items()
+        }
         for name in sorted(differing):
             found = (s.variables[name] for s in (first, *others) if name in s.variables)
             inputs = tuple(dict.fromkeys(found))

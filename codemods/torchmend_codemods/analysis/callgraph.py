@@ -43,7 +43,9 @@ _TRANSFORMS = {
     **dict.fromkeys(("jvp", "jacfwd", "jacobian", "hessian", "linearize"), Context.FORWARD_MODE),
     **dict.fromkeys(("grad", "grad_and_value", "vjp", "jacrev"), Context.FUNCTIONAL),
 }
-_HOOKING = re.compile(r"register_\w*(?:forward|backward|grad)\w*_hook|register_hook|saved_tensors_hooks")
+_HOOKING = re.compile(
+    r"register_\w*(?:forward|backward|grad)\w*_hook|register_hook|saved_tensors_hooks"
+)
 _MOVING = frozenset((Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ENTER))
 _PASSING_ON = library.COLLECTING | library.PASSING | library.JOINING | {"next", "staticmethod"}
 _PASSING_ON |= torch_ops.words("functools.partial types.MethodType functools.wraps")
@@ -51,8 +53,12 @@ _INSPECTING = torch_ops.words("isinstance issubclass hasattr callable print type
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _ON_INSTANCES = {
     **dict.fromkeys(("forward", "__call__"), Kind.CALL),
-    **{"__enter__": Kind.ENTER, "__exit__": Kind.EXIT, "__getitem__": Kind.ITEM},
-    **{"__setitem__": Kind.STORE_ITEM, "__iter__": Kind.ELEMENT, "__next__": Kind.ELEMENT},
+    "__enter__": Kind.ENTER,
+    "__exit__": Kind.EXIT,
+    "__getitem__": Kind.ITEM,
+    "__setitem__": Kind.STORE_ITEM,
+    "__iter__": Kind.ELEMENT,
+    "__next__": Kind.ELEMENT,
 }
 
 
@@ -116,14 +122,19 @@ class CallGraph:
                 found += [Call(call, each, call, given, True) for each in constructors]
             elif isinstance(atom, Function):
                 found.append(Call(call, atom, None, given, False))
-        return sorted(found, key=lambda each: (each.function.module.name, each.function.node.lineno))
+        return sorted(
+            found, key=lambda each: (each.function.module.name, each.function.node.lineno)
+        )
 
     def _implementations(self, method: Method) -> list[Function]:
         """The method, or what subclasses put in its place where it does nothing itself."""
         function, body = method.function, method.function.node.body
         if any(type(each).__name__ not in ("Pass", "Raise", "Expr") for each in body):
             return [function]
-        if any(op.kind is Kind.CALL and not op.args[0].name.endswith("Error") for op in function.body.ops):
+        if any(
+            op.kind is Kind.CALL and not op.args[0].name.endswith("Error")
+            for op in function.body.ops
+        ):
             return [function]
         below = self._classes.subclasses(method.cls)
         found = (each for cls in below for each in self._classes.methods(cls, function.name))
@@ -205,7 +216,9 @@ class CallGraph:
     def _constructions(self, cls: Function, search: _Search) -> None:
         function = search.function
         for heir in self._heirs(cls, function):
-            search.calls += [Call(op, function, op, op.args[1:], True) for op in self.instances(heir)]
+            search.calls += [
+                Call(op, function, op, op.args[1:], True) for op in self.instances(heir)
+            ]
         for below in self._classes.subclasses(cls):
             for own in below.body.defined.values():
                 for load in own.body.named.get("__init__", ()) if own.name == "__init__" else ():
@@ -431,7 +444,9 @@ class _Search:
         if kind is Kind.RETURN or kind is Kind.YIELD:
             return graph.results(user.function)
         if kind is Kind.ATTRIBUTE and user.args[0] is used:
-            is_same = user.name in library.CONTAINER_METHODS or user.name in torch_ops.GIVES_SAME_MODULE
+            is_same = (
+                user.name in library.CONTAINER_METHODS or user.name in torch_ops.GIVES_SAME_MODULE
+            )
             return list(user.calls()) if is_same and wanted is not Kind.ATTRIBUTE else None
         if kind is not Kind.CALL or user.args[0] is used:
             return None

@@ -115,11 +115,13 @@ class Classes:
         for file in self._project.mentioning(name):
             text, offsets = file.text, []
             for at in file.offsets(name):
-                if text[at - 1] in "\"'":
-                    offsets.append(at)
-                elif text[at - 1] == "." and not (cls and text.endswith(_ON_SELF, 0, at)):
-                    offsets.append(at)
-                elif cls and text[at - 1] == "." and file in self._project.family_files(cls.name):
+                if (
+                    text[at - 1] in "\"'"
+                    or (text[at - 1] == "." and not (cls and text.endswith(_ON_SELF, 0, at)))
+                    or (
+                        cls and text[at - 1] == "." and file in self._project.family_files(cls.name)
+                    )
+                ):
                     offsets.append(at)
             if offsets:
                 yield file, offsets

@@ -62,7 +62,9 @@ class Construction:
         """The calls that gave this object, each with the operation from which it has its name."""
         if op.kind in (Kind.CALL, Kind.PHI):
             return [(each, each) for each in definitions(op)]
-        stores = [each for each in self._stores(at.function).get(key(op), ()) if each.index < at.index]
+        stores = [
+            each for each in self._stores(at.function).get(key(op), ()) if each.index < at.index
+        ]
         if not stores or not dominates(stores[-1], at):
             return []
         store = stores[-1]
@@ -85,7 +87,9 @@ class Construction:
         if made.kind is not Kind.CALL:
             return made.kind is Kind.OPERATOR and not made.name.endswith("_")
         if operation := program.operation(made):
-            is_moved = made.method in torch_ops.GIVES_SAME_MODULE and made.receiver.kind is Kind.CALL
+            is_moved = (
+                made.method in torch_ops.GIVES_SAME_MODULE and made.receiver.kind is Kind.CALL
+            )
             if is_moved and len(made.receiver.users) == 1:
                 return self._is_new(made.receiver, seen)
             return not operation.aliases or operation.name in torch_ops.WRAPPERS
@@ -100,10 +104,14 @@ class Construction:
 
     def _returns_new(self, function: Function, seen: frozenset[Function]) -> bool:
         exits = function.body.exits
-        return function not in seen and bool(exits) and all(
-            self._is_new(made, seen | {function}) and self._is_untouched([made], made, leaving)
-            for leaving in exits
-            for made in definitions(leaving.args[0])
+        return (
+            function not in seen
+            and bool(exits)
+            and all(
+                self._is_new(made, seen | {function}) and self._is_untouched([made], made, leaving)
+                for leaving in exits
+                for made in definitions(leaving.args[0])
+            )
         )
 
     def _is_untouched(self, chain: list[Op], start: Op, at: Op) -> bool:
@@ -148,8 +156,12 @@ class Construction:
             return True
         atoms = kinds(self._program.local_value(member.args[0]))
         classes = [atom.cls for atom in atoms if isinstance(atom, Instance)]
-        is_known = all(isinstance(atom, (Instance, Layer, Inside)) or atom is Is.MODULE for atom in atoms)
-        return bool(atoms) and is_known and all(self._is_private(cls, member.name) for cls in classes)
+        is_known = all(
+            isinstance(atom, (Instance, Layer, Inside)) or atom is Is.MODULE for atom in atoms
+        )
+        return (
+            bool(atoms) and is_known and all(self._is_private(cls, member.name) for cls in classes)
+        )
 
     @memo
     def _is_private(self, cls: Function, name: str) -> bool:
@@ -162,9 +174,14 @@ class Construction:
                 continue
             if access.kind is Kind.STORE_ATTRIBUTE:
                 value = access.args[1]
-                if value.literal is not None and not (len(value.users) == 1 and self._is_made(value)):
+                if value.literal is not None and not (
+                    len(value.users) == 1 and self._is_made(value)
+                ):
                     return False
-            elif not all(self._is_harmless(u, access, set(), key(access)) or self._only_initialises(u) for u in access.users):
+            elif not all(
+                self._is_harmless(u, access, set(), key(access)) or self._only_initialises(u)
+                for u in access.users
+            ):
                 return False
         return True
 
@@ -185,7 +202,11 @@ class Construction:
     def _building(self, cls: Function) -> set[Function] | None:
         """The methods that building an instance runs. None if `self` goes anywhere else."""
         program = self._program
-        found = [f for each in program.classes.lineage(cls) for f in program.classes.methods(each, "__init__")]
+        found = [
+            f
+            for each in program.classes.lineage(cls)
+            for f in program.classes.methods(each, "__init__")
+        ]
         for method in found:
             for user in method.this.users if method.this else ():
                 if user.kind is Kind.CALL and program.symbols.callee(user) not in _INSPECTING:
@@ -195,13 +216,17 @@ class Construction:
                     return None
                 elif user.kind is Kind.ATTRIBUTE:
                     found += [f for f in program.classes.methods(cls, user.name) if f not in found]
-        is_known = all(name.startswith(("torch.nn.", "abc.")) for name in program.classes.outside_bases(cls))
+        is_known = all(
+            name.startswith(("torch.nn.", "abc.")) for name in program.classes.outside_bases(cls)
+        )
         return set(found) if is_known else None
 
     def slot(self, target: Op) -> Slot | None:
         """How every module that this may be keeps the tensor, if they agree."""
         target = identity(target)
-        if target.kind is not Kind.ATTRIBUTE or not self._program.local_value(target).isdisjoint(TRAITS - {Is.FOREIGN, Is.INTEGER}):
+        if target.kind is not Kind.ATTRIBUTE or not self._program.local_value(target).isdisjoint(
+            TRAITS - {Is.FOREIGN, Is.INTEGER}
+        ):
             return None
         found: set[Slot | None] = set()
         atoms = kinds(self._program.local_value(target.args[0]))
@@ -209,7 +234,9 @@ class Construction:
             if isinstance(atom, Instance):
                 found |= self._slots_of_class(atom.cls, target.name)
             elif not isinstance(atom, Inside):
-                found.add(_slot_of_layer(atom.name, target.name) if isinstance(atom, Layer) else None)
+                found.add(
+                    _slot_of_layer(atom.name, target.name) if isinstance(atom, Layer) else None
+                )
         return found.pop() if len(found) == 1 else None
 
     def _slots_of_class(self, cls: Function, name: str) -> set[Slot | None]:
@@ -219,7 +246,11 @@ class Construction:
         stores = [op for op in classes.stores(cls, name) if op.args[1].literal is not None]
         layers = {base.rpartition(".")[2] for base in classes.outside_bases(cls)} - {"Module"}
         found = {self._slot_of_store(store) for store in stores}
-        found |= {_slot_of_layer(layer, name) for layer in layers if not stores or _slot_of_layer(layer, name)}
+        found |= {
+            _slot_of_layer(layer, name)
+            for layer in layers
+            if not stores or _slot_of_layer(layer, name)
+        }
         # Where the class has no such attribute, the old statement raised.
         return found
 

@@ -23,9 +23,9 @@ from torchmend_codemods.analysis.values import Inside, Layer, Value
 _PRODUCTS = torch_ops.words("mul matmul mm bmm mv dot")
 _RUNNING_MODULES = torch_ops.words("functional_call checkpoint checkpoint_sequential data_parallel")
 _NO_FORWARD = (
-    torch_ops.MODULE_METHODS | library.CONTAINER_METHODS | torch_ops.words(
-        "append extend insert update step format join split __init__ backward"
-    )
+    torch_ops.MODULE_METHODS
+    | library.CONTAINER_METHODS
+    | torch_ops.words("append extend insert update step format join split __init__ backward")
 )
 _ACTIVE = frozenset((Kind.CALL, Kind.OPERATOR, Kind.ITEM, Kind.STORE_ITEM))
 
@@ -172,7 +172,12 @@ class Effects:
         ends = gradients.ends(sink)
         if sink.kind not in STORES:
             return bool(ends)
-        stops = bits(each for end in ends if gradients.frees(end) for each in gradients.runs(at.function, end))
+        stops = bits(
+            each
+            for end in ends
+            if gradients.frees(end)
+            for each in gradients.runs(at.function, end)
+        )
         is_reached = after(op, stops) & at.bit and (is_early or not stops & at.bit)
         return bool(ends and is_reached)
 
@@ -194,7 +199,9 @@ class Effects:
     def _is_freed(self, op: Op, store: Op) -> bool:
         """Whether the function reads back what it stored, and runs backward on every path."""
         function, gradients = op.function, self._gradients
-        loads = [each for each in function.body.named.get(store.name, ()) if each.kind is Kind.ATTRIBUTE]
+        loads = [
+            each for each in function.body.named.get(store.name, ()) if each.kind is Kind.ATTRIBUTE
+        ]
         sinks = (sink for load in loads for sink in gradients.sinks(load))
         stops = bits(sink for sink in sinks if sink.function is function and gradients.frees(sink))
         return bool(stops) and not after(op, stops) >> function.body.last
@@ -239,9 +246,13 @@ class Effects:
     def _works_in_place(self, layer: Op) -> bool:
         value: Value = self._program.known(layer)
         atoms = (atom.atom if isinstance(atom, Inside) else atom for atom in value)
-        if any(isinstance(atom, Layer) and atom.is_varied and "Loss" not in atom.name for atom in atoms):
+        if any(
+            isinstance(atom, Layer) and atom.is_varied and "Loss" not in atom.name for atom in atoms
+        ):
             return True
-        is_activation = any(isinstance(atom, Layer) and atom.name not in torch_ops.PLAIN_LAYERS for atom in value)
+        is_activation = any(
+            isinstance(atom, Layer) and atom.name not in torch_ops.PLAIN_LAYERS for atom in value
+        )
         return is_activation and self._program.features.has(Feature.SET_IN_PLACE)
 
     def is_hidden(self, target: Op) -> bool:

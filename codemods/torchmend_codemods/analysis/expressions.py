@@ -16,12 +16,28 @@ from torchmend_codemods.errors import SourceError
 from torchmend_codemods.source import MAX_NESTING, TOO_DEEP
 
 OPERATORS: dict[type, str] = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"},
-    **{ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.MatMult: "matmul"},
-    **{ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor"},
-    **{ast.LShift: "bitwise_left_shift", ast.RShift: "bitwise_right_shift"},
-    **{ast.USub: "neg", ast.UAdd: "positive", ast.Invert: "bitwise_not"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "bitwise_and",
+    ast.BitOr: "bitwise_or",
+    ast.BitXor: "bitwise_xor",
+    ast.LShift: "bitwise_left_shift",
+    ast.RShift: "bitwise_right_shift",
+    ast.USub: "neg",
+    ast.UAdd: "positive",
+    ast.Invert: "bitwise_not",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
 }
 _REGISTERING = ("register_buffer", "register_parameter", "add_module", "register_module")
 _SEQUENCES = (ast.Tuple, ast.List)
@@ -35,7 +51,9 @@ class Expressions(Builder):
         super().__init__(function)
         self._depth = 0
         self._at = self.body.at
-        self._rebound_elsewhere = function.module.declared["nonlocal" if function.outer else "global"]
+        self._rebound_elsewhere = function.module.declared[
+            "nonlocal" if function.outer else "global"
+        ]
 
     def value(self, node: ast.expr) -> Op:
         self._depth += 1
@@ -73,7 +91,9 @@ class Expressions(Builder):
         name = callee.name
         if callee.kind is Kind.FREE and name == "getattr" and len(given) > 1:
             spelled = given[1].name if given[1].kind is Kind.CONSTANT else ""
-            found = self.emit(Kind.ATTRIBUTE, node, spelled or ANY, (*given[: 1 if spelled else 2],))
+            found = self.emit(
+                Kind.ATTRIBUTE, node, spelled or ANY, (*given[: 1 if spelled else 2],)
+            )
             return self.emit(Kind.PHI, node, "", (found, given[2])) if given[2:] else found
         if callee.kind is Kind.FREE and name == "setattr" and len(given) == 3:
             return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[1]), (given[0], given[2]))
@@ -109,11 +129,15 @@ class Expressions(Builder):
             self.body.bindings.setdefault(container.id, []).append(op)
         return op
 
-    def operator(self, node: ast.AST, symbol: ast.AST, operands: tuple[Op, ...], in_place: bool = False) -> Op:
+    def operator(
+        self, node: ast.AST, symbol: ast.AST, operands: tuple[Op, ...], in_place: bool = False
+    ) -> Op:
         name = OPERATORS.get(type(symbol))
         if name is None:
             return self.emit(Kind.OPAQUE, node, "test", operands)
-        return self.emit(Kind.OPERATOR, node, name + "_" * (in_place and name != "matmul"), operands)
+        return self.emit(
+            Kind.OPERATOR, node, name + "_" * (in_place and name != "matmul"), operands
+        )
 
     def _BinOp(self, node: ast.BinOp) -> Op:
         return self.operator(node, node.op, (self.value(node.left), self.value(node.right)))
@@ -162,9 +186,13 @@ class Expressions(Builder):
 
     def _ListComp(self, node: ast.ListComp | ast.DictComp | ast.GeneratorExp) -> Op:
         contexts, heads = self.contexts, []
-        names = [n.id for g in node.generators for n in ast.walk(g.target) if isinstance(n, ast.Name)]
+        names = [
+            n.id for g in node.generators for n in ast.walk(g.target) if isinstance(n, ast.Name)
+        ]
         hidden = {name: self.variables[name] for name in names if name in self.variables}
-        growing = self.emit(Kind.COLLECT, node, "dict" if isinstance(node, ast.DictComp) else "list")
+        growing = self.emit(
+            Kind.COLLECT, node, "dict" if isinstance(node, ast.DictComp) else "list"
+        )
         for generator in node.generators:
             iterable = self.value(generator.iter)
             if isinstance(node, ast.GeneratorExp):
@@ -295,7 +323,10 @@ class Expressions(Builder):
 
 
 _SAME_AS = {
-    **{"List": "_Tuple", "Set": "_Tuple", "YieldFrom": "_Yield", "Lambda": "define"},
+    "List": "_Tuple",
+    "Set": "_Tuple",
+    "YieldFrom": "_Yield",
+    "Lambda": "define",
     **dict.fromkeys(("SetComp", "DictComp", "GeneratorExp"), "_ListComp"),
 }
 for _kind in ast.expr.__subclasses__():

@@ -48,11 +48,15 @@ class Analysis:
 
 class Facts:
     def __init__(
-        self, analysis: Analysis, module: Module, settings: Settings, observations: Observations | None
+        self,
+        analysis: Analysis,
+        module: Module,
+        settings: Settings,
+        observations: Observations | None,
     ) -> None:
         self.analysis, self.program, self.module = analysis, analysis.program, module
         self.source, self._settings, self._observations = module.source, settings, observations
-        self.typed_by_trace: set[Op] = set()
+        self.settled_by_trace: set[Op] = set()
 
     def span(self, node: Located) -> Span:
         return Span(self.source.start(node), self.source.end(node))
@@ -85,7 +89,10 @@ class Facts:
         settings = self._settings
         if settings.tensors or settings.not_tensors:
             spelled = "." + ast.unparse(site.node.value)
-            for listed, answer in ((settings.not_tensors, Receiver.OTHER), (settings.tensors, Receiver.TENSOR)):
+            for listed, answer in (
+                (settings.not_tensors, Receiver.OTHER),
+                (settings.tensors, Receiver.TENSOR),
+            ):
                 if any(spelled.endswith(f".{name}") for name in listed):
                     return answer
         found = self.analysis.receivers.classify(site.receiver)
@@ -93,7 +100,7 @@ class Facts:
         if seen and seen.sometimes_other:
             return Receiver.MIXED if seen.calls else Receiver.OTHER
         if seen and seen.always_tensor and found is Receiver.UNKNOWN:
-            self.typed_by_trace.add(site.op)
+            self.settled_by_trace.add(site.op)
             return Receiver.TENSOR
         return found
 
@@ -105,5 +112,8 @@ class Facts:
         if Rank.SCALAR in ranks or names.suggests_scalar(names.name_of(site.receiver)):
             return ranks != {Rank.HIGHER}
         # Old versions gave a Python number for a scalar, which has no tensor's members.
-        is_row = any(user.kind in (Kind.ATTRIBUTE, Kind.ITEM) and user.args[0] is index for user in index.users)
+        is_row = any(
+            user.kind in (Kind.ATTRIBUTE, Kind.ITEM) and user.args[0] is index
+            for user in index.users
+        )
         return Rank.HIGHER not in ranks and not is_row

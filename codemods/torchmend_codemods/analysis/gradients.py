@@ -86,9 +86,12 @@ class Gradients:
         return [each.args[0] for each in exits if each.args] or None
 
     def _is_flagged(self, op: Op) -> bool:
-        return any(user.name.startswith("requires_grad") and user.args[0] is op and (
-            user.kind is Kind.STORE_ATTRIBUTE or user.name == "requires_grad_"
-        ) for user in op.users)
+        return any(
+            user.name.startswith("requires_grad")
+            and user.args[0] is op
+            and (user.kind is Kind.STORE_ATTRIBUTE or user.name == "requires_grad_")
+            for user in op.users
+        )
 
     def is_backward(self, op: Op) -> bool:
         if op.kind is not Kind.CALL or not op.args[0].name.endswith(("backward", "grad")):
@@ -159,7 +162,10 @@ class Gradients:
     def _passed(self, call: Op, used: Op) -> tuple[set[Op], list[Op]]:
         program = self._program
         if self.is_backward(call):
-            is_root = used in call.args[:2] or used in (call.keywords.get("outputs"), call.keywords.get("tensors"))
+            is_root = used in call.args[:2] or used in (
+                call.keywords.get("outputs"),
+                call.keywords.get("tensors"),
+            )
             return {call} if is_root else set(), []
         if operation := program.operation(call):
             if "d" not in operation.letters or (self._is_grad_off(call) and not operation.aliases):

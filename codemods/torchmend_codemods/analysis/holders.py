@@ -57,25 +57,41 @@ class Holders:
         if not operation or value.kind is Kind.ITEM:
             return False
         if operation.writes and operation.subject:
-            return operation.name not in torch_ops.RESHAPES and self.is_update(target, operation.subject)
+            return operation.name not in torch_ops.RESHAPES and self.is_update(
+                target, operation.subject
+            )
         if operation.name in torch_ops.LIKE and operation.subject:
-            return "memory_format" not in operation.keywords and self._is_alike(operation.subject, target)
+            return "memory_format" not in operation.keywords and self._is_alike(
+                operation.subject, target
+            )
         if operation.name in _DENSE and operation.name != "tensor":
             size = operation.operands[operation.name in torch_ops.NEW :][:1]
             return bool(size) and self._is_shape_of(size[0], target)
-        if "e" not in operation.letters or operation.aliases or "memory_format" in operation.keywords:
+        if (
+            "e" not in operation.letters
+            or operation.aliases
+            or "memory_format" in operation.keywords
+        ):
             return False
         tensors = [op for op in operation.inputs if not self._is_scalar(op)]
-        return bool(tensors) and all(self._is_alike(op, target) or self.is_update(target, op) for op in tensors)
+        return bool(tensors) and all(
+            self._is_alike(op, target) or self.is_update(target, op) for op in tensors
+        )
 
     def _is_scalar(self, op: Op) -> bool:
         operation = self._program.operation(identity(op))
-        is_reduced = operation and operation.name in torch_ops.REDUCTIONS and len(operation.inputs) == 1
+        is_reduced = (
+            operation and operation.name in torch_ops.REDUCTIONS and len(operation.inputs) == 1
+        )
         return bool(is_reduced) or self._dtypes.is_number(op)
 
     def _is_shape_of(self, size: Op, target: Op) -> bool:
         member = size.args[0] if size.kind is Kind.CALL and len(size.args) == 1 else size
-        return member.name in ("shape", "size") and bool(member.args) and key(member.args[0]) == key(target)
+        return (
+            member.name in ("shape", "size")
+            and bool(member.args)
+            and key(member.args[0]) == key(target)
+        )
 
     def _is_alike(self, op: Op, target: Op) -> bool:
         """Whether it is x, its gradient, what x was made like, or its twin in another model."""
@@ -90,9 +106,13 @@ class Holders:
         made = self._program.operation(target)
         if made and made.name in torch_ops.LIKE and made.subject and identity(made.subject) is root:
             return True
-        is_pair = root.kind is Kind.ELEMENT and target.kind is Kind.ELEMENT and root.node is target.node
+        is_pair = (
+            root.kind is Kind.ELEMENT and target.kind is Kind.ELEMENT and root.node is target.node
+        )
         parameters = frozenset({Is.PARAMETER})
-        return is_pair and all(is_only(self._program.value(each), parameters) for each in (root, target))
+        return is_pair and all(
+            is_only(self._program.value(each), parameters) for each in (root, target)
+        )
 
     def _is_only_for(self, value: Op, store: Op) -> bool:
         """Whether nothing but the assignment gets the value, once for each time that it is made."""
@@ -102,7 +122,8 @@ class Holders:
             return len(value.users) == 1
         is_local = value.function.outer is not None and value.block is store.block
         return is_local and all(
-            user.statement is store.statement or (user.index < store.index and not self._is_kept_by(user, used))
+            user.statement is store.statement
+            or (user.index < store.index and not self._is_kept_by(user, used))
             for user, used in uses(value)
         )
 
@@ -122,7 +143,9 @@ class Holders:
     def _is_whole(self, op: Op) -> bool:
         """Whether it is no view, for all that a parameter's callers show."""
         if op.kind is Kind.PARAMETER:
-            given = [each for op in self._program.graph.arguments(op) if op for each in definitions(op)]
+            given = [
+                each for op in self._program.graph.arguments(op) if op for each in definitions(op)
+            ]
             return all(each.kind is Kind.CALL and self._is_dense(each) for each in given)
         return self._is_dense(op)
 
@@ -159,7 +182,10 @@ class Holders:
         for each in definitions(op):
             operation = program.operation(each)
             if operation and each.kind is not Kind.ITEM:
-                if operation.name in ("Parameter", "requires_grad_") or "requires_grad" in each.keywords:
+                if (
+                    operation.name in ("Parameter", "requires_grad_")
+                    or "requires_grad" in each.keywords
+                ):
                     return True
                 if any(map(self._may_be_parameter, operation.aliased)):
                     return True
@@ -202,7 +228,9 @@ class Holders:
             if not program.local_value(op.args[0]).isdisjoint(TENSORS) and self._is_kept(op):
                 yield op.args[0]
         elif operation := program.operation(op):
-            is_leaf = operation.name in ("Parameter", "requires_grad_") or "requires_grad" in op.keywords
+            is_leaf = (
+                operation.name in ("Parameter", "requires_grad_") or "requires_grad" in op.keywords
+            )
             subject = operation.subject
             if operation.name == "set_":
                 yield from operation.inputs
@@ -210,7 +238,9 @@ class Holders:
                 is_flag = operation.name == "requires_grad_" and subject.kind is not Kind.CALL
                 yield from () if is_flag or self._is_dense(op) else (op, subject)
             elif not operation.name.endswith("_") and operation.aliased and self._is_kept(op):
-                is_item = op.kind is Kind.ITEM and program.local_value(op.args[0]).isdisjoint(TENSORS)
+                is_item = op.kind is Kind.ITEM and program.local_value(op.args[0]).isdisjoint(
+                    TENSORS
+                )
                 yield from () if is_item else operation.aliased
         elif op.kind is Kind.CALL and self._keeps_arguments(op):
             yield from (each for each in op.inputs[1:] if self._holds_tensors(each))
@@ -243,7 +273,9 @@ class Holders:
             is_copy = not program.local_value(user.args[0]).isdisjoint(TENSORS)
             return used is user.args[1] and not is_copy
         if user.kind is Kind.STORE_ATTRIBUTE:
-            return used is user.args[1] and not (user.name == "data" and key(used) == key(user.args[0]))
+            return used is user.args[1] and not (
+                user.name == "data" and key(used) == key(user.args[0])
+            )
         if operation := program.operation(user):
             is_stored_back = user.kind is Kind.OPERATOR and operation.writes and used.name == "data"
             return used in operation.aliased and not is_stored_back and self._is_kept(user)

@@ -40,7 +40,9 @@ _RECORDS = words(
     "UserDict UserList UserString SimpleNamespace Namespace ArgumentParser namedtuple NamedTuple "
     "MNIST FashionMNIST CIFAR10 CIFAR100 SVHN BatchEncoding BatchFeature"
 )
-_ON_NUMBERS = words("sqrt log log2 log10 exp power prod abs sin cos floor ceil minimum maximum clip")
+_ON_NUMBERS = words(
+    "sqrt log log2 log10 exp power prod abs sin cos floor ceil minimum maximum clip"
+)
 _INTEGER_DTYPE = re.compile(r"torch\.(?:u?int\d*|long|short|bool|.*(?:Long|Int|Byte|Bool)Tensor)")
 _INTEGER_RESULTS = torch_ops.COMPARISONS | words(
     "long int short char byte bool argmax argmin argsort randint randperm arange nonzero"
@@ -102,7 +104,11 @@ def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
         found |= {atom for op in named for atom in _of_dtype(op, value)}
     if name in _INTEGER_RESULTS or (name == "tensor" and _holds_integers(operation.subject)):
         found |= set() if "dtype" in operation.keywords else {Is.INTEGER}
-    if name in ("tensor", "as_tensor") and Is.ARRAY in subject and "dtype" not in operation.keywords:
+    if (
+        name in ("tensor", "as_tensor")
+        and Is.ARRAY in subject
+        and "dtype" not in operation.keywords
+    ):
         found.add(Is.FOREIGN)
     if "q" in letters:
         found |= holding({Is.TENSOR})
@@ -126,7 +132,9 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         return _torch_result(dotted, name, call, value)
     if dotted.startswith(("numpy.", "scipy.")):
         if name in _ON_NUMBERS and given:
-            return {Is.NUMBER if a is Is.UNKNOWN else a for a in arithmetic(value(given[0]), NUMBER)}
+            return {
+                Is.NUMBER if a is Is.UNKNOWN else a for a in arithmetic(value(given[0]), NUMBER)
+            }
         is_number = dotted.startswith("numpy.random.") and not given and name[0].islower()
         return {Is.NUMBER if is_number and name != "default_rng" else Is.ARRAY}
     if dotted in NUMBER_FUNCTIONS or dotted.startswith(("math.", "random.uniform")):
@@ -209,7 +217,14 @@ def annotated(name: str) -> Atom | None:
 
 
 _ANNOTATIONS: dict[str, Atom] = {
-    **{"Parameter": Is.PARAMETER, "Module": Is.MODULE, "str": Is.TEXT, "None": Is.NONE},
-    **{"float": Is.NUMBER, "int": Is.NUMBER, "bool": Is.NUMBER, "ndarray": Is.ARRAY},
-    **{"PackedSequence": Is.PACKED, "Namespace": Is.RECORD},
+    "Parameter": Is.PARAMETER,
+    "Module": Is.MODULE,
+    "str": Is.TEXT,
+    "None": Is.NONE,
+    "float": Is.NUMBER,
+    "int": Is.NUMBER,
+    "bool": Is.NUMBER,
+    "ndarray": Is.ARRAY,
+    "PackedSequence": Is.PACKED,
+    "Namespace": Is.RECORD,
 }

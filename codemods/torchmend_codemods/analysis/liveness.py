@@ -49,11 +49,15 @@ class _Graphs:
 
 
 class Liveness:
-    def __init__(self, program: Program, places: Places, gradients: Gradients, effects: Effects) -> None:
+    def __init__(
+        self, program: Program, places: Places, gradients: Gradients, effects: Effects
+    ) -> None:
         self._program, self._places = program, places
         self._gradients, self._effects = gradients, effects
         self._at_write: Solver[tuple[Op, Place, bool], Conflict] = Solver(self._search_callers)
-        self._after_save: Solver[tuple[Op, Place, Op | None], Conflict] = Solver(self._search_writes)
+        self._after_save: Solver[tuple[Op, Place, Op | None], Conflict] = Solver(
+            self._search_writes
+        )
         self._graphs: dict[Function, _Graphs] = {}
 
     def of_write(self, op: Op, target: Op) -> Conflict | None:
@@ -85,7 +89,11 @@ class Liveness:
             yield Conflict(Why.PENDING, op, saver)
             return
         is_new = function.this if function.name in CONSTRUCTORS else None
-        outer = [p for p in aliases if p.outlives(function) and p.root is not is_new and not p.is_gradient]
+        outer = [
+            p
+            for p in aliases
+            if p.outlives(function) and p.root is not is_new and not p.is_gradient
+        ]
         if not outer or function.outer is None or function.is_class:
             return
         is_pass = Context.PASS in graph.own_contexts(function)
@@ -115,7 +123,9 @@ class Liveness:
         loads = (op for op in body.ops if op.kind in (Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
         if not any(map(gradients.is_backward, body.ops)):
             loads = (op for op in body.parameters.values() if op is not function.this)
-        passes = {sink for op in loads for sink in gradients.sinks(op) if gradients.is_backward(sink)}
+        passes = {
+            sink for op in loads for sink in gradients.sinks(op) if gradients.is_backward(sink)
+        }
         return before(op for sink in passes for op in gradients.runs(function, sink))
 
     def _pending(self, op: Op, place: Place, is_early: bool) -> Op | None:
@@ -131,7 +141,9 @@ class Liveness:
             shared = [each for each in aliases if overlap([each], known)]
             is_same = any(self._is_same_object(saver, op, each.root) for each in shared)
             both_outer = all(any(p.outlives(function) for p in side) for side in (known, aliases))
-            if (is_same or (both_outer and not shared)) and self._effects.is_open(window, saver, op, is_early):
+            if (is_same or (both_outer and not shared)) and self._effects.is_open(
+                window, saver, op, is_early
+            ):
                 origins = (origin for each in saved for origin in places.origins(each))
                 if is_same or overlap(origins, places.origins(place)):
                     return saver
@@ -207,7 +219,9 @@ class Liveness:
         dotted = self._program.symbols.callee(op)
         if dotted in library.COLLECTING | library.JOINING or op.method in library.CONTAINER_METHODS:
             return True
-        return bool(self._program.callees(op)) and overlap(self._places.of(op), self._places.named(alias))
+        return bool(self._program.callees(op)) and overlap(
+            self._places.of(op), self._places.named(alias)
+        )
 
     def _after_store(self, alias: Op, store: Op) -> list[Op]:
         program = self._program
@@ -225,7 +239,11 @@ class Liveness:
             # Every layer has these names, so only the class itself can be meant.
             cls = program.classes.class_of_self(store.args[0])
             own = program.classes.fields(cls, store.name) if cls else []
-            return [op for op in (*own, *store.function.body.named[store.name]) if op.kind is Kind.ATTRIBUTE]
+            return [
+                op
+                for op in (*own, *store.function.body.named[store.name])
+                if op.kind is Kind.ATTRIBUTE
+            ]
         return program.graph.readers(store)
 
     def _search_writes(self, key: tuple[Op, Place, Op | None]) -> Iterator[Conflict]:

@@ -249,8 +249,13 @@ class _Statements(Expressions):
 
 
 _SAME_AS = {
-    **{"AsyncFunctionDef": "FunctionDef", "ClassDef": "FunctionDef", "Nonlocal": "Global"},
-    **{"AsyncFor": "For", "While": "For", "AsyncWith": "With", "TryStar": "Try"},
+    "AsyncFunctionDef": "FunctionDef",
+    "ClassDef": "FunctionDef",
+    "Nonlocal": "Global",
+    "AsyncFor": "For",
+    "While": "For",
+    "AsyncWith": "With",
+    "TryStar": "Try",
 }
 for _kind in ast.stmt.__subclasses__():
     _name = "_" + _SAME_AS.get(_kind.__name__, _kind.__name__)

@@ -58,7 +58,7 @@ class Operations:
         return None
 
     def grad_mode(self, op: Op) -> str:
-        """"no_grad", "inference_mode" or "enable_grad"; empty where the caller decides."""
+        """ "no_grad", "inference_mode" or "enable_grad"; empty where the caller decides."""
         for manager in reversed(op.contexts):
             if manager is None:
                 return ""

@@ -187,7 +187,9 @@ class Places:
             stores = [access] if access.kind is Kind.STORE_ATTRIBUTE else access.users
             for store in stores:
                 if store is access or (store.kind is Kind.STORE_ITEM and store.args[0] is access):
-                    is_copy = store is not access and is_only(self._program.local_value(access), TENSORS)
+                    is_copy = store is not access and is_only(
+                        self._program.local_value(access), TENSORS
+                    )
                     yield from () if is_copy else store.args[1:2]
 
     def _on_object(self, place: Place, this: Op, method: Function) -> Iterable[Place]:

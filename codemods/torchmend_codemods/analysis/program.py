@@ -43,7 +43,9 @@ class Program:
         """The torch operation that this is, or is if its subject is a tensor."""
         if op.kind is not Kind.CALL:
             found = self.operations.of_syntax(op)
-            is_possible = found and any(map(self.may_be_tensor, op.args[: 1 + (op.kind is Kind.OPERATOR)]))
+            is_possible = found and any(
+                map(self.may_be_tensor, op.args[: 1 + (op.kind is Kind.OPERATOR)])
+            )
             return found if is_possible else None
         if self.symbols.callee(op):
             return self.operations.of_function(op)

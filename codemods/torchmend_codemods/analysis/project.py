@@ -34,6 +34,7 @@ class Module:
         self.path, self.name, self.text = path, name, text
         self.is_readable = is_readable
         self.source = Source(text)
+        self._error: SourceError | None = None
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -45,13 +46,17 @@ class Module:
 
     @cached_property
     def top(self) -> Function:
-        """The top level. Empty in a file that cannot be parsed, which `error` then explains."""
-        self.error: SourceError | None = None
+        """The top level. Empty in a file that cannot be parsed."""
         try:
             return Function(self, parse(self.text), None)
         except SourceError as error:
-            self.error, self.is_readable = error, False
+            self._error, self.is_readable = error, False
             return Function(self, ast.Module([], []), None)
+
+    def check(self) -> None:
+        """Raise the reason why the file cannot be parsed, if it cannot."""
+        if self.top and self._error:
+            raise self._error
 
     @cached_property
     def declared(self) -> dict[str, set[str]]:
@@ -88,7 +93,10 @@ class Module:
         """Where the text has the word, whole."""
         text, at, size = self.text, start - 1, len(word)
         while (at := text.find(word, at + 1, end)) >= 0:
-            if text[at - 1 : at] not in _IN_WORDS and text[at + size : at + size + 1] not in _IN_WORDS:
+            if (
+                text[at - 1 : at] not in _IN_WORDS
+                and text[at + size : at + size + 1] not in _IN_WORDS
+            ):
                 yield at
 
     def named(self, name: str, offsets: Iterable[int] | None = None) -> Iterator[Op]:

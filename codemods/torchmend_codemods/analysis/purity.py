@@ -15,7 +15,15 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, i
 _PLAIN_FUNCTIONS = (
     library.NUMBER_FUNCTIONS | library.CHOOSING | library.JOINING | library.COLLECTING
 ) | torch_ops.words("str type slice divmod")
-_PLAIN_MODULES = ("math.", "numpy.", "random.", "torch.nn.init.", "torch.finfo", "torch.Size", "torch.device")
+_PLAIN_MODULES = (
+    "math.",
+    "numpy.",
+    "random.",
+    "torch.nn.init.",
+    "torch.finfo",
+    "torch.Size",
+    "torch.device",
+)
 _LISTING = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | torch_ops.MODULE_LISTS
 _STATEFUL = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Lambda)
 _KEEPING = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.YIELD, Kind.ENTER, Kind.DEFINE))
@@ -48,7 +56,10 @@ class Purity:
             if op.kind is Kind.CALL or op.kind is Kind.OPERATOR:
                 operation = program.operation(op)
                 if operation is None:
-                    if op.kind is Kind.CALL and program.symbols.callee(op) not in library.NUMBER_FUNCTIONS:
+                    if (
+                        op.kind is Kind.CALL
+                        and program.symbols.callee(op) not in library.NUMBER_FUNCTIONS
+                    ):
                         return False
                 elif operation.writes or not (
                     operation.aliases or "e" in operation.letters or operation.name in _SIMPLE
@@ -59,7 +70,11 @@ class Purity:
     def _getters(self, op: Op) -> list[Function]:
         """The properties that reading an attribute may run."""
         program = self._program
-        if op.name in torch_ops.METADATA or op.name in ("data", "grad") or op.name in torch_ops.TABLE:
+        if (
+            op.name in torch_ops.METADATA
+            or op.name in ("data", "grad")
+            or op.name in torch_ops.TABLE
+        ):
             return []
         owner = program.local_value(op.args[0])
         classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
@@ -74,10 +89,18 @@ class Purity:
             if op.name in torch_ops.PARAMETER_NAMES and op.users and op.users[0].name != "data":
                 if program.features.has(Feature.CACHED_PARAMETRIZATIONS):
                     return False
-            return not any(self._impure.ask(getter) or getter.has_decorator("cached_property") for getter in self._getters(op))
+            return not any(
+                self._impure.ask(getter) or getter.has_decorator("cached_property")
+                for getter in self._getters(op)
+            )
         if op.kind is Kind.ITEM:
             owner = program.local_value(op.args[0])
-            found = [m for a in owner if isinstance(a, Instance) for m in program.classes.methods(a.cls, "__getitem__")]
+            found = [
+                m
+                for a in owner
+                if isinstance(a, Instance)
+                for m in program.classes.methods(a.cls, "__getitem__")
+            ]
             return not any(map(self._impure.ask, found))
         if op.kind is not Kind.CALL:
             return True
@@ -87,16 +110,35 @@ class Purity:
         if dotted:
             return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
         if callees := program.callees(op):
-            return not any([self._impure.ask(call.function) or call.function.decorators and not call.function.has_decorator("staticmethod", "classmethod", "no_grad") for call in callees])
+            return not any(
+                [
+                    self._impure.ask(call.function)
+                    or (
+                        call.function.decorators
+                        and not call.function.has_decorator(
+                            "staticmethod", "classmethod", "no_grad"
+                        )
+                    )
+                    for call in callees
+                ]
+            )
         is_plain = op.method in _LISTING or op.method in library.CONTAINER_METHODS
-        return is_plain or bool(op.method and is_only(program.local_value(op.receiver), _DATA | TENSORS))
+        return is_plain or bool(
+            op.method and is_only(program.local_value(op.receiver), _DATA | TENSORS)
+        )
 
     def _is_impure(self, function: Function) -> Iterable[bool]:
         for op in function.body.ops:
-            is_shared = op.kind is Kind.STORE_ITEM and op.args[0].kind is not Kind.PHI and op.args[0].kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER)
+            is_shared = (
+                op.kind is Kind.STORE_ITEM
+                and op.args[0].kind is not Kind.PHI
+                and op.args[0].kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER)
+            )
             if op.kind in _KEEPING or is_shared or not self._is_pure(op):
                 return (True,)
         return ()
 
 
-_SIMPLE = torch_ops.METADATA | torch_ops.NEW | torch_ops.LIKE | torch_ops.words("empty zeros ones full")
+_SIMPLE = (
+    torch_ops.METADATA | torch_ops.NEW | torch_ops.LIKE | torch_ops.words("empty zeros ones full")
+)

@@ -52,7 +52,9 @@ class Receivers:
     def _has_own_data(self, value: Value) -> bool:
         classes = self._program.classes
         instances = (atom.cls for atom in value if isinstance(atom, Instance))
-        is_record = any(not classes.is_tensor(cls) and self._may_have_data(cls) for cls in instances)
+        is_record = any(
+            not classes.is_tensor(cls) and self._may_have_data(cls) for cls in instances
+        )
         return is_record or not value.isdisjoint(_WITH_OWN_DATA)
 
     def _may_have_data(self, cls: Function) -> bool:
@@ -77,7 +79,11 @@ class Receivers:
         program, found = self._program, []
         for file, offsets in program.classes.mentions(name, cls):
             text = file.text
-            stores = [at for at in offsets if text[at + len(name) : at + len(name) + 3].lstrip()[:1] in "=:,\"'"]
+            stores = [
+                at
+                for at in offsets
+                if text[at + len(name) : at + len(name) + 3].lstrip()[:1] in "=:,\"'"
+            ]
             for op in file.named(name, stores):
                 if op.kind is Kind.STORE_ATTRIBUTE:
                     found.append(program.local_value(op.args[1]))
@@ -97,8 +103,14 @@ class Receivers:
             if op.kind is Kind.ATTRIBUTE and op.name in _MEMBERS:
                 given = op.args[:1]
             elif op.kind is Kind.CALL and (operation := self._program.operations.of_function(op)):
-                is_data = operation.name in torch_ops.FACTORIES or operation.name.endswith(_FROM_DATA)
-                given = () if is_data else operation.operands[: 2 if operation.name.endswith(_LOSSES) else 1]
+                is_data = operation.name in torch_ops.FACTORIES or operation.name.endswith(
+                    _FROM_DATA
+                )
+                given = (
+                    ()
+                    if is_data
+                    else operation.operands[: 2 if operation.name.endswith(_LOSSES) else 1]
+                )
             for each in given:
                 if each.name != "data":
                     found.setdefault(key(each), set()).add(op.name)

@@ -13,8 +13,10 @@ from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import NUMBER, Is, Layer, is_only, kinds
 
 _LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
-_KEEPING = torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words(
-    "to type type_as data detach contiguous Variable Parameter"
+_KEEPING = (
+    torch_ops.MOVES
+    | frozenset(torch_ops.CASTS)
+    | torch_ops.words("to type type_as data detach contiguous Variable Parameter")
 )
 _WITH_DIMENSIONS = torch_ops.words(
     "unsqueeze cat stack view reshape flatten expand repeat mm bmm linear softmax log_softmax topk "
@@ -47,7 +49,9 @@ class Scalars:
             return self._join(program.symbols.bindings(op)) or [Rank.UNKNOWN]
         if kind is Kind.PARAMETER:
             given = program.graph.arguments(op)
-            return self._join(filter(None, given)) | ({Rank.UNKNOWN} if not given or not all(given) else set())
+            return self._join(filter(None, given)) | (
+                {Rank.UNKNOWN} if not given or not all(given) else set()
+            )
         if kind is Kind.UNPACK or kind is Kind.ITEM:
             return self._part(op)
         if operation := program.operation(op):
@@ -57,20 +61,30 @@ class Scalars:
         cls = program.classes.class_of_self(op.args[0]) if kind is Kind.ATTRIBUTE else None
         stores = program.classes.stores(cls, op.name) if cls else []
         if stores:
-            return self._join(store.args[1] for store in stores if store.args[1].literal is not None)
-        return [Rank.HIGHER if Is.PARAMETER in program.local_value(op) or op.name == "grad" else Rank.UNKNOWN]
+            return self._join(
+                store.args[1] for store in stores if store.args[1].literal is not None
+            )
+        return [
+            Rank.HIGHER
+            if Is.PARAMETER in program.local_value(op) or op.name == "grad"
+            else Rank.UNKNOWN
+        ]
 
     def _join(self, ops: Iterable[Op]) -> set[Rank]:
         return {rank for op in ops for rank in self.ranks(op)}
 
     def _part(self, op: Op) -> Iterable[Rank]:
         whole = op.args[0]
-        results = [e.args[0] for c in self._program.callees(whole) for e in c.function.body.exits if e.args]
+        results = [
+            e.args[0] for c in self._program.callees(whole) for e in c.function.body.exits if e.args
+        ]
         at = int(op.name) if op.name.isdigit() else -1
         if results and all(each.name == "tuple" and 0 <= at < len(each.args) for each in results):
             return self._join(each.args[at] for each in results)
         operation = self._program.operation(whole)
-        has_dimension = operation and "q" in operation.letters and operation.name in _WITH_DIMENSIONS
+        has_dimension = (
+            operation and "q" in operation.letters and operation.name in _WITH_DIMENSIONS
+        )
         keeps = operation and whole.keywords.get("keepdim")
         is_cut = is_sliced(op) and op.args[1].kind is not Kind.COLLECT
         return [Rank.HIGHER if has_dimension or keeps or is_cut else Rank.UNKNOWN]
@@ -104,7 +118,9 @@ class Scalars:
     def _called(self, call: Op) -> Iterable[Rank]:
         program = self._program
         if callees := program.callees(call):
-            return self._join(op.args[0] for c in callees for op in c.function.body.exits if op.args)
+            return self._join(
+                op.args[0] for c in callees for op in c.function.body.exits if op.args
+            )
         atoms = kinds(program.known(call.args[0]))
         found = set()
         for atom in atoms:

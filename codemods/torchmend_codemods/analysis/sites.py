@@ -99,14 +99,22 @@ def classify(op: Op, program: Program) -> Site:
         if user.kind is Kind.OPERATOR and not operation.writes:
             break
         reshapes = reshapes or operation.name in torch_ops.RESHAPES
-        writes = writes or (current in operation.written and operation.name not in torch_ops.RESHAPES)
+        writes = writes or (
+            current in operation.written and operation.name not in torch_ops.RESHAPES
+        )
         steps.append(current := user)
     if isinstance(op.statement, ast.AugAssign) and op.statement.target is op.node and not writes:
         return Site(op, Form.ASSIGNMENT)  # `@=`, which is not in place.
     member = op.users[0] if len(op.users) == 1 and op.users[0].args[0] is op else None
     is_statement = isinstance(op.statement, ast.Expr) and op.statement.value is current.node
-    if member and member.kind in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE) and op not in op.function.body.variables:
-        sets_flag = member.name in torch_ops.FLAG_SETTERS and not any(call.users for call in member.calls())
+    if (
+        member
+        and member.kind in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE)
+        and op not in op.function.body.variables
+    ):
+        sets_flag = member.name in torch_ops.FLAG_SETTERS and not any(
+            call.users for call in member.calls()
+        )
         sets_flag = sets_flag and isinstance(op.statement, ast.Expr)
         is_state = member.name in torch_ops.AUTOGRAD_STATE or member.kind is Kind.STORE_ATTRIBUTE
         if sets_flag or is_state:

@@ -59,7 +59,9 @@ class Sources:
     def _find(self, op: Op) -> Iterable[Source]:
         kind = op.kind
         if kind is Kind.PHI or kind is Kind.COLLECT:
-            return frozenset().union(*(self.of(each) for each in op.inputs if each.literal is not None))
+            return frozenset().union(
+                *(self.of(each) for each in op.inputs if each.literal is not None)
+            )
         if kind is Kind.NARROW:
             return self.of(op.args[0])
         if kind is Kind.STORE_ITEM:
@@ -77,7 +79,8 @@ class Sources:
         if whole.kind is Kind.COLLECT and whole.name == "tuple" and op.name.isdigit():
             return self.of(whole.args[int(op.name)]) if whole.args[int(op.name) :] else ()
         is_built = whole.kind in (Kind.COLLECT, Kind.PHI) or (
-            whole.kind is Kind.CALL and (program.operation(whole) or self._unflattened(whole) or program.callees(whole))
+            whole.kind is Kind.CALL
+            and (program.operation(whole) or self._unflattened(whole) or program.callees(whole))
         )
         is_built = is_built and not any(
             each.kind is Kind.PARAMETER for each in (whole.args if whole.kind is Kind.PHI else ())
@@ -88,14 +91,18 @@ class Sources:
     def _unflattened(self, call: Op) -> Op | None:
         """The tensors that a call cuts a flat buffer into, which was made from them."""
         value = self._program.local_value(call.args[0])
-        is_meant = any(isinstance(a, Outside) and a.name.endswith("_unflatten_dense_tensors") for a in value)
+        is_meant = any(
+            isinstance(a, Outside) and a.name.endswith("_unflatten_dense_tensors") for a in value
+        )
         return call.argument(1, "tensors") if is_meant else None
 
     def _called(self, call: Op) -> Iterator[Source]:
         program = self._program
         dotted, callees = program.symbols.callee(call), program.callees(call)
         is_one = len(call.args) == 2 and not call.keywords
-        if is_one and (dotted in library.COLLECTING | library.PASSING or dotted.endswith(_FLATTENING)):
+        if is_one and (
+            dotted in library.COLLECTING | library.PASSING or dotted.endswith(_FLATTENING)
+        ):
             yield from self.of(call.args[1])
         elif group := self._unflattened(call):
             yield from self.of(group)
@@ -120,13 +127,17 @@ class Sources:
         if source.role is Role.IS:
             return self.of(argument)
         if source.role is Role.MEETS:
-            return [_ARITHMETIC] if self.is_weak(argument) else _recast(self.of(argument), _IN_ARITHMETIC)
+            return (
+                [_ARITHMETIC]
+                if self.is_weak(argument)
+                else _recast(self.of(argument), _IN_ARITHMETIC)
+            )
         converted = _recast(self.of(argument), _CONVERTED)
         return converted if source.role is Role.WAS else _recast(converted, _IN_ARITHMETIC)
 
     def _computed(self, op: Op, operation: Operation) -> Iterable[Source]:
         name, subject = operation.name, operation.subject
-        if name in torch_ops.FACTORIES and name != "normal" or name.endswith("Tensor"):
+        if (name in torch_ops.FACTORIES and name != "normal") or name.endswith("Tensor"):
             return self._made(op, operation)
         if subject is None or name in ("from_numpy", "numpy"):
             return [Source(Role.IS, op)]
@@ -135,7 +146,11 @@ class Sources:
             earlier = set() if keeps else _recast(self.of(subject), _CONVERTED) - {_ARITHMETIC}
             return {*target, *earlier}
         is_plain = operation.aliases or operation.writes or name in torch_ops.NEW | torch_ops.LIKE
-        if is_plain and name != "einsum" and (self.axis == "device" or "k" in operation.letters or name in _CONVERTING):
+        if (
+            is_plain
+            and name != "einsum"
+            and (self.axis == "device" or "k" in operation.letters or name in _CONVERTING)
+        ):
             return self.of(subject)
         if self.axis == "dtype":
             if name in torch_ops.COMPARISONS:
@@ -149,7 +164,10 @@ class Sources:
         return self._met(operation)
 
     def _met(self, operation: Operation) -> set[Source]:
-        given = [*operation.operands, *(op for name, op in operation.keywords.items() if name in _OPERAND_KEYWORDS)]
+        given = [
+            *operation.operands,
+            *(op for name, op in operation.keywords.items() if name in _OPERAND_KEYWORDS),
+        ]
         is_elementwise = "e" in operation.letters
         if not is_elementwise:
             # The other arguments are sizes and dimensions, unless they are known to be tensors.
@@ -171,9 +189,16 @@ class Sources:
         if self.axis == "device":
             return False
         operation = self._program.operation(identity(op))
-        is_reduced = operation and operation.name in torch_ops.REDUCTIONS and len(operation.inputs) == 1
+        is_reduced = (
+            operation and operation.name in torch_ops.REDUCTIONS and len(operation.inputs) == 1
+        )
         value = self._program.local_value(op)
-        is_integer = operation and Is.INTEGER in value and is_only(value, TENSORS) and operation.name != "index"
+        is_integer = (
+            operation
+            and Is.INTEGER in value
+            and is_only(value, TENSORS)
+            and operation.name != "index"
+        )
         return bool(is_reduced or is_integer)
 
     def is_number(self, op: Op) -> bool:
@@ -192,7 +217,9 @@ class Sources:
         if given := operation.keywords.get(self.axis):
             return self._named(given)
         name, value = operation.name, self._program.value(op)
-        if "**" in operation.keywords or (self.axis == "dtype" and not value.isdisjoint(_OTHER_DTYPES)):
+        if "**" in operation.keywords or (
+            self.axis == "dtype" and not value.isdisjoint(_OTHER_DTYPES)
+        ):
             return [Source(Role.IS, op)]
         if name == "tensor" and operation.subject and not self._is_literal(operation.subject):
             return [Source(Role.IS, op)]
@@ -202,7 +229,11 @@ class Sources:
         return [Source(Role.IS, fixed="cuda" if is_cuda else DEFAULT)]
 
     def _is_literal(self, data: Op) -> bool:
-        return all(map(self._is_literal, data.args)) if data.kind is Kind.COLLECT else self.is_number(data)
+        return (
+            all(map(self._is_literal, data.args))
+            if data.kind is Kind.COLLECT
+            else self.is_number(data)
+        )
 
     def _target(self, op: Op, operation: Operation) -> list[Source]:
         """What a conversion converts to, along this axis; nothing where this is none."""
@@ -215,7 +246,11 @@ class Sources:
             return list(self.of(operation.operands[1]))
         if "**" in operation.keywords:
             return [Source(Role.IS, op)]
-        if name == "view" and axis == "dtype" and self._program.symbols.dotted(operation.operands[-1]):
+        if (
+            name == "view"
+            and axis == "dtype"
+            and self._program.symbols.dotted(operation.operands[-1])
+        ):
             return [Source(Role.IS, op)]
         given_ones = operation.operands[1:] if name in ("to", "type") else ()
         meant = [each for each in given_ones if self._axis_of(each) in (axis, "")]
@@ -238,9 +273,13 @@ class Sources:
         given = identity(given)
         if given.kind is Kind.ATTRIBUTE and given.name == self.axis:
             return self.of(given.args[0])
-        name = self._program.symbols.dotted(given) or (given.name if given.kind is Kind.CONSTANT else "")
+        name = self._program.symbols.dotted(given) or (
+            given.name if given.kind is Kind.CONSTANT else ""
+        )
         if name:
-            return [Source(Role.IS, fixed=DEFAULT if name in ("torch.float", "torch.float32") else name)]
+            return [
+                Source(Role.IS, fixed=DEFAULT if name in ("torch.float", "torch.float32") else name)
+            ]
         return self.of(given) if given.kind is not Kind.PHI else [Source(Role.IS, given)]
 
 

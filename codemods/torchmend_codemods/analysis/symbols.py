@@ -17,8 +17,12 @@ _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
 _REFERENCES = frozenset((Kind.FREE, Kind.IMPORT, Kind.ATTRIBUTE, Kind.PHI))
 # What `from ... import *` usually brings, where its source is out of sight.
 _CONVENTIONAL = {
-    **{"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional", "np": "numpy"},
-    **{"Variable": "torch.autograd.Variable", "init": "torch.nn.init"},
+    "torch": "torch",
+    "nn": "torch.nn",
+    "F": "torch.nn.functional",
+    "np": "numpy",
+    "Variable": "torch.autograd.Variable",
+    "init": "torch.nn.init",
 }
 
 

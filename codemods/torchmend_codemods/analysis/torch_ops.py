@@ -57,9 +57,18 @@ COLLECTIVES = words(
     "reduce_scatter_tensor all_to_all all_to_all_single gather scatter send recv isend irecv"
 )
 CASTS = {
-    **{"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"},
-    **{"long": "int64", "int": "int32", "short": "int16", "char": "int8", "byte": "uint8"},
-    **{"bool": "bool", "cfloat": "complex64", "cdouble": "complex128"},
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "long": "int64",
+    "int": "int32",
+    "short": "int16",
+    "char": "int8",
+    "byte": "uint8",
+    "bool": "bool",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
 }
 MOVES = words("cpu cuda xpu npu pin_memory")
 COMPARISONS = words("eq ne lt le gt ge isnan isinf isfinite logical_and logical_or logical_not")
@@ -74,9 +83,7 @@ GIVES_SAME_MODULE = words(
     "to cuda cpu xpu half float double bfloat16 type train eval apply requires_grad_ share_memory "
     "to_empty"
 )
-MODULE_METHODS = (
-    PARAMETER_LISTS | BUFFER_LISTS | MODULE_LISTS | GIVES_SAME_MODULE
-) | words(
+MODULE_METHODS = (PARAMETER_LISTS | BUFFER_LISTS | MODULE_LISTS | GIVES_SAME_MODULE) | words(
     "state_dict load_state_dict zero_grad get_submodule get_parameter get_buffer reset_parameters "
     "flatten_parameters register_forward_hook register_forward_pre_hook register_backward_hook "
     "register_full_backward_hook register_full_backward_pre_hook"

@@ -42,7 +42,10 @@ Arguments = Callable[[Op], Iterable[Op | None]]
 
 _CONSTANTS: dict[type, Atom] = {str: Is.TEXT, bytes: Is.TEXT, type(None): Is.NONE}
 _OPAQUE: dict[str, Atom] = {
-    **{"text": Is.TEXT, "test": Is.NUMBER, "count": Is.NUMBER, "slice": Is.NUMBER},
+    "text": Is.TEXT,
+    "test": Is.NUMBER,
+    "count": Is.NUMBER,
+    "slice": Is.NUMBER,
     "exception": Is.RECORD,
 }
 _SEQUENCES = torch_ops.words("List list Sequence Iterable Iterator Tuple tuple Set set Dict dict")
@@ -260,7 +263,9 @@ class Types:
         for access in self._classes.fields(cls, name):
             if access.kind is Kind.STORE_ATTRIBUTE:
                 stored = self.value(access.args[1])
-                is_buffer = getattr(getattr(access.node, "func", None), "attr", "") == "register_buffer"
+                is_buffer = (
+                    getattr(getattr(access.node, "func", None), "attr", "") == "register_buffer"
+                )
                 found |= {Is.BUFFER, *(stored & TRAITS)} if is_buffer else stored
                 continue
             for user, used in uses(access):
@@ -401,8 +406,11 @@ class Types:
 
 _SHARDING = torch_ops.words("fully_shard parallelize_module distribute_module")
 _LISTS: dict[str, Atom] = {
-    **{"parameters": Is.PARAMETER, "buffers": Is.BUFFER, "state_dict": Is.TENSOR},
-    **{"modules": Is.MODULE, "children": Is.MODULE},
+    "parameters": Is.PARAMETER,
+    "buffers": Is.BUFFER,
+    "state_dict": Is.TENSOR,
+    "modules": Is.MODULE,
+    "children": Is.MODULE,
 }
 # Arrays, modules and strings have none of these.
 _TENSORS_ONLY = torch_ops.NEW | torch_ops.words(

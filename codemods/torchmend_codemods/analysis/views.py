@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 
-from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.gradients import Gradients
-from torchmend_codemods.analysis.ir import Function, Kind, Op, before, definitions, is_sliced, key
+from torchmend_codemods.analysis.ir import (
+    Function,
+    Kind,
+    Op,
+    before,
+    definitions,
+    identity,
+    is_sliced,
+    key,
+)
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Place, Places, overlap
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import TENSORS
 
 # They give the tensor itself, or a copy; neither is a view.
-_NO_VIEWS = torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as contiguous")
+_NO_VIEWS = (
+    torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as contiguous")
+)
 
 
 class Views:
@@ -34,7 +46,11 @@ class Views:
         operation = program.operation(op)
         if not operation or not operation.aliased or "d" not in operation.letters:
             return None
-        if operation.name in _NO_VIEWS or operation.name.endswith("_") or "dropout" in operation.name:
+        if (
+            operation.name in _NO_VIEWS
+            or operation.name.endswith("_")
+            or "dropout" in operation.name
+        ):
             return None
         return operation.aliased[0] if self._gradients.is_tracked(operation.aliased[0]) else None
 
@@ -59,7 +75,9 @@ class Views:
         found: dict[Op, list[tuple[Op, int]]] = {}
         for view in function.body.variables:
             if view.function is function and (self._base(view) or self._holds_views(view)):
-                later = [u for u in view.users if u.name not in ("data", "detach", *torch_ops.METADATA)]
+                later = [
+                    u for u in view.users if u.name not in ("data", "detach", *torch_ops.METADATA)
+                ]
                 for root in {place.root for place in self._places.named(view)}:
                     found.setdefault(root, []).append((view, before(later, view.bit)))
         return found
@@ -87,6 +105,21 @@ class Views:
             for store in method.body.ops:
                 if store.kind is Kind.STORE_ATTRIBUTE and store.name != "data" and method.this:
                     mine = [Place(method.this, path) for path in paths]
-                    if self._base(store.args[1]) and overlap(self._places.named(store.args[1]), mine):
+                    if self._base(store.args[1]) and overlap(
+                        self._places.named(store.args[1]), mine
+                    ):
                         return store
         return None
+
+    @cached_property
+    def freed(self) -> set[str]:
+        """The names of the tensors whose storage is resized, by themselves or by a helper."""
+        program, found = self._program, []
+        for file in program.project.mentioning("resize_"):
+            for member in file.named("resize_") if "storage().resize_" in file.text else ():
+                if member.args and member.args[0].method.endswith("storage"):
+                    found.append(identity(member.args[0].receiver))
+        for op in found:
+            given = program.graph.arguments(op) if op.kind is Kind.PARAMETER else ()
+            found += [each for each in map(identity, filter(None, given)) if each not in found]
+        return {names.name_of(op) for op in found if op.kind is not Kind.PARAMETER}

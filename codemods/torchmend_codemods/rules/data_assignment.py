@@ -4,201 +4,180 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
-from torchmend_codemods.analysis.aliases.intents import Intent
-from torchmend_codemods.analysis.code import syntax
-from torchmend_codemods.analysis.code.bindings import Binding
-from torchmend_codemods.analysis.code.operations import operation
-from torchmend_codemods.analysis.code.wording import quote
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.construction import Slot
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.layouts.construction import just_built
+from torchmend_codemods.analysis.ir import key
 from torchmend_codemods.analysis.sites import Form, Site
+from torchmend_codemods.analysis.values import Is
 from torchmend_codemods.causes import Cause, Obstacle
-from torchmend_codemods.edits import Change, Edit, ToCall
-from torchmend_codemods.findings import Finding, Fix
-from torchmend_codemods.planning import accesses, guards, places, reports, transfers
+from torchmend_codemods.edits import Edit, GradMode, KeepValue, Read, Replace, ToCall
+from torchmend_codemods.findings import Finding
+from torchmend_codemods.planning import assignments, blocks, obstacles, reads, reports
+from torchmend_codemods.planning.reads import Plan
+from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
 
-Method = Literal["copy", "set"]
-
-
-class Verdict(NamedTuple):
-    intent: Intent
-    methods: tuple[Method, ...]  # The best first; a safe one stands alone.
-    doubt: Obstacle | None  # Why neither method is proved to do what the assignment does.
+_COPYING = "the value has the tensor's shape, dtype, device and strides, and neither is shared"
 
 
 def find(facts: Facts) -> Iterator[Finding]:
     for head in facts.sites(Form.ASSIGNMENT):
-        targets = [site for site in (head, *head.operands) if site.form is Form.ASSIGNMENT]
-        if impossible := _impossible(facts, head, targets):
-            message = f"{quote(head.node)} is rebound"
-            yield from reports.site_findings(facts, head, message, impossible)
+        message = f"{quote(facts.source, head.node)} is rebound"
+        if obstacle := _impossible(facts, head):
+            yield from reports.site_findings(facts, head, message, obstacle)
             continue
-        if written := _assigned_to_itself(head):
-            yield from _without_assignment(facts, head, written)
-            continue
-        verdicts = [_judge(facts, site, len(targets) > 1) for site in targets]
-        worst = min(verdicts, key=lambda verdict: (bool(verdict.methods), not verdict.doubt))
-        hazard = _hazard(facts, head, targets) if worst.methods else None
-        obstacle = hazard or worst.doubt
-        fixes: list[Fix] = []
-        for method in worst.methods:
-            chosen = [method if verdict.doubt else verdict.methods[0] for verdict in verdicts]
-            edits = _rewrite(facts, head, list(zip(targets, chosen, strict=True)))
-            assumed = [
-                hazard and hazard.cause.assumption,
-                worst.doubt and _assumption(worst.doubt, method),
-            ]
-            for fix in reports.fix(edits, obstacle, method):
-                fixes.append(fix._replace(assumption="; and that ".join(filter(None, assumed))))
-        message = f"{quote(head.node)} is rebound ({worst.intent.value})"
-        yield from reports.site_findings(facts, head, message, obstacle, fixes)
+        plan = _in_place(facts, head) or _copy(facts, head) or _set(facts, head)
+        if plan.obstacle and plan.obstacle.cause in (Cause.DTYPE, Cause.DEVICE, Cause.CAST):
+            plan = _replacement(facts, head) or plan
+        fixes = reports.fix(plan.edits, plan.obstacle, "set" if plan.obstacle else "only")
+        if fixes and plan.obstacle and not _is_view(facts, head):
+            copy = _call(facts, head, "copy_", "no_grad")
+            fixes += [fixes[0]._replace(edits=tuple(copy.edits), form="copy", assumption=_COPYING)]
+        yield from reports.site_findings(facts, head, message, plan.obstacle, fixes)
 
 
-def _assigned_to_itself(head: Site) -> Site | None:
-    """The inner site of `x.data = x.data.zero_()`, or of `x.data = nn.init.zeros_(x.data)`."""
-    statement = head.statement
-    if not isinstance(statement, ast.Assign) or statement.targets != [head.node]:
-        return None
-    inner = statement.value
-    while isinstance(inner, ast.Call) and (op := operation(inner)).writes_subject and op.subject:
-        inner = op.subject
-    is_same = syntax.dotted(inner) == syntax.dotted(head.node) != ""
-    is_inline = statement.lineno == statement.value.lineno
-    own = (site for site in head.operands if site.node is inner)
-    return next(own, None) if inner is not statement.value and is_same and is_inline else None
+def _targets(head: Site) -> list[Site]:
+    return [site for site in (head, *head.operands) if site.form is Form.ASSIGNMENT]
 
 
-def _without_assignment(facts: Facts, head: Site, written: Site) -> Iterator[Finding]:
-    statement, source = head.statement, facts.source
-    value = statement.value if isinstance(statement, ast.Assign) else head.node
-    plan = accesses.operands(facts, head, False)
-    obstacle = plan.obstacle
-    if facts.specials.may_be_sparse(head.receiver):
-        obstacle = Obstacle(Cause.SPECIAL_TENSOR, "on a sparse tensor, storing it back matters")
-    gap = source.text[source.end(head.node) : source.start(value)]
-    start = source.start(value) - len(gap.partition("=")[2].lstrip())
-    edits: list[Edit] = [Change(source.start(statement), start, ""), *plan.edits]
-    initialises = isinstance(value, ast.Call) and operation(value).is_initialiser
-    if (
-        initialises
-        and syntax.parent(written.node) is value
-        and not facts.specials.needs_detach(head.receiver)
-    ):
-        edits[edits.index(accesses.detached(written.node))] = accesses.dropped(written.node)
-    message = f"{quote(head.node)} is written in place, and assigned to itself"
-    return reports.site_findings(facts, head, message, obstacle, reports.fix(edits, obstacle))
+def _is_simple(head: Site) -> bool:
+    return getattr(head.statement, "targets", [head.node]) == [head.node]
 
 
-def _assumption(doubt: Obstacle, method: Method) -> str:
-    if doubt.cause in (Cause.SPECIAL_TENSOR, Cause.TRANSFORMED):
-        return doubt.cause.assumption
-    return (Cause.LAYOUT if method == "copy" else Cause.SHARING).assumption
+def _value(head: Site) -> ast.expr:
+    value: ast.expr = vars(head.statement)["value"]
+    return value
 
 
-def _hazard(facts: Facts, head: Site, targets: list[Site]) -> Obstacle | None:
-    """What speaks against any write that autograd sees."""
-    own = (accesses.obstacle(facts, site) for site in targets)
-    return next(filter(None, own), None) or accesses.operands(facts, head, False).obstacle
-
-
-def _impossible(facts: Facts, head: Site, targets: list[Site]) -> Obstacle | None:
-    statement = head.statement
-    if not isinstance(statement, (ast.Assign, ast.AnnAssign)) or statement.value is None:
-        return Obstacle(Cause.NO_EQUIVALENT, "this kind of statement has no in-place form", True)
-    for site in targets:
-        if facts.holders.is_temporary_view(site.receiver):
-            detail = f"{quote(site.receiver)} is a temporary view, so this changes nothing"
-            return Obstacle(Cause.NO_EQUIVALENT, detail, True)
-        nested = any(o is not site and syntax.contains(site.node, o.node) for o in head.operands)
-        if nested or "#" in facts.source.code(site.node):
-            return Obstacle(Cause.NO_EQUIVALENT, "the target is too involved to rewrite", True)
+def _impossible(facts: Facts, head: Site) -> Obstacle | None:
+    if not isinstance(head.statement, (ast.Assign, ast.AnnAssign)):
+        return Obstacle(Cause.NO_EQUIVALENT, "this kind of statement has no in-place form")
+    for site in _targets(head):
+        receiver = site.node.value
+        if assignments.is_temporary(facts, site):
+            detail = f"{quote(facts.source, receiver)} is a temporary view, so this changes nothing"
+            return Obstacle(Cause.NO_EQUIVALENT, detail)
+        if any(other.node in ast.walk(receiver) for other in head.operands):
+            return Obstacle(Cause.NO_EQUIVALENT, "the target is too involved to rewrite")
     return None
 
 
-def _judge(facts: Facts, site: Site, is_one_of_several: bool) -> Verdict:
-    binding, tensor = Binding(site.node), site.receiver
-    value = binding.value
-    assert value
-    shares = len(getattr(site.statement, "targets", ())) > 1
-    if binding.path:
-        unpacked = Obstacle(Cause.SHARING, f"the items of {quote(value)} are unknown")
-        return Verdict(Intent.SHARE, ("set", "copy"), unpacked)
-    intent = facts.intents.of(tensor, value)
-    if intent is Intent.CAST:
-        detail = f"{quote(value)} can change the dtype or the device"
-        return Verdict(intent, (), Obstacle(Cause.CAST, detail))
-    if is_one_of_several and intent is Intent.SHARE and not shares:
-        intent = Intent.RESTORE
-    against_copy = transfers.against_copy(facts, site, value)
-    if shares and not against_copy:
-        against_copy = Obstacle(Cause.SHARING, "the other targets share the value")
-    if against_copy is None:
-        return Verdict(Intent.UPDATE, ("copy",), None)
-    against_set = transfers.against_set(facts, site, value, intent)
-    if against_set is None:
-        return Verdict(intent, ("set",), None)
-    if against_set.cause is Cause.CAST:
-        return Verdict(Intent.CAST, (), against_set)
-    if intent is not Intent.UPDATE:
-        return Verdict(intent, ("set",), against_set)
-    # A new tensor has no wrapper yet, and only `set_` leaves other holders their values.
-    is_copy = against_copy.cause is Cause.LAYOUT and not shares
-    if is_copy and not just_built(tensor, facts.inference) and not _is_held(facts, tensor):
-        return Verdict(intent, ("copy", "set"), against_copy)
-    return Verdict(intent, ("set", "copy"), against_copy)
+def _is_view(facts: Facts, head: Site) -> bool:
+    """Whether the value is a part of another tensor, so that sharing is the point."""
+    operation = facts.program.operation(head.op.args[1])
+    is_copy = operation and operation.name in ("data", "detach", "to", "contiguous", "index")
+    return bool(operation and operation.aliases and not is_copy) or "[:" in facts.source.code(
+        _value(head)
+    )
 
 
-def _is_held(facts: Facts, tensor: ast.expr) -> bool:
-    """Whether the storage has a holder, other than by an update that may become a copy too."""
-    holder = facts.holders.holder(tensor)
-    if isinstance(holder, ast.Attribute) and not syntax.is_load(holder):
-        value = Binding(holder).plain_value
-        return value is None or facts.intents.of(holder.value, value) is not Intent.UPDATE
-    return holder is not None
+def _in_place(facts: Facts, head: Site) -> Plan | None:
+    """`x.data = x.data.zero_()` needs no assignment."""
+    same = (site for site in head.operands if site.form is Form.WRITE)
+    written = next(
+        (s for s in same if s.top is head.op.args[1] and key(s.receiver) == key(head.receiver)),
+        None,
+    )
+    operations = [facts.program.operation(step) for step in written.steps] if written else []
+    if not written or not _is_simple(head) or Is.SPARSE in facts.program.value(head.receiver):
+        return None
+    if not all(each and each.writes and each.name not in torch_ops.RESHAPES for each in operations):
+        return None
+    is_initialiser = all(each and each.letters == torch_ops.INITIALISER for each in operations)
+    is_direct = assignments.can_write_directly(facts, written)
+    plan = reads.operands(
+        facts, head, is_direct and (not is_initialiser or len(head.operands) == 1)
+    )
+    guard = blocks.guard(facts, head.op) if is_direct and not is_initialiser else []
+    return plan._replace(edits=[KeepValue(facts.span(head.statement)), *plan.edits, *guard])
 
 
-def _rewrite(facts: Facts, head: Site, chosen: list[tuple[Site, Method]]) -> list[Edit]:
-    statement, source = head.statement, facts.source
-    assert isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement.value
-    is_simple = getattr(statement, "targets", [head.node]) == [head.node]
-    calls_in_target = any(isinstance(node, ast.Call) for node in ast.walk(head.receiver))
-    can_guard = guards.can_guard(facts, statement)
-    if is_simple and can_guard and not (calls_in_target and "(" in source.code(statement.value)):
-        operator = source.end(head.receiver), source.start(statement.value)
-        call = ToCall(source.start(statement), source.end(statement), f"{chosen[0][1]}_", operator)
-        return [
-            *accesses.operands(facts, head, True).edits,
-            call,
-            *guards.no_grad(facts, statement),
-        ]
-    # The value is evaluated first, as it was, and with autograd on.
-    edits, lines = accesses.operands(facts, head, False).edits, []
-    names: list[str] = []
-    for site, method in chosen:
-        name = _temporary(site, names)
-        names.append(name)
-        edits.append(places.replace(site.node, name))
-        lines.append(
-            f"{source.code(site.node).removesuffix('data').rstrip('. ')}.{method}_({name})"
-        )
-    return [*edits, *guards.no_grad_after(facts, statement, lines)]
+def _copy(facts: Facts, head: Site) -> Plan | None:
+    if not _is_simple(head) or not facts.analysis.holders.may_copy(head.op):
+        return None
+    seen = facts.observed(head)
+    if any(assignments.against_set(facts, head, is_copy=True)) or (seen and seen.conflict):
+        return None
+    return _call(facts, head, "copy_", "no_grad")
 
 
-def _temporary(site: Site, taken: list[str]) -> str:
-    base = f"new_{syntax.last_name(site.receiver).strip('_') or 'value'}"
-    candidates = (base, f"{base}_data", *(f"{base}_{n}" for n in range(2, len(taken) + 3)))
-    return places.unused_name(site.node, *(name for name in candidates if name not in taken))
+def _set(facts: Facts, head: Site) -> Plan:
+    targets = _targets(head)
+    found = (obstacles.weigh(facts, site, assignments.against_set(facts, site)) for site in targets)
+    obstacle = max(filter(None, found), key=lambda each: each.fatal, default=None)
+    modes = {assignments.mode_of_set(facts, site) for site in targets}
+    plan = _call(facts, head, "set_", "no_grad" if modes == {"no_grad"} else "inference_mode")
+    return plan._replace(obstacle=obstacle or plan.obstacle)
+
+
+def _call(facts: Facts, head: Site, method: str, mode: GradMode) -> Plan:
+    purity, function, statement = facts.analysis.purity, head.op.function, head.statement
+    guard = blocks.guard(facts, head.op, mode)
+    is_allowed = purity.allows_no_grad if mode == "no_grad" else purity.allows_inference_mode
+    is_inline = not guard or is_allowed(_value(head), function)
+    if mode == "inference_mode" and any(
+        isinstance(n, (ast.Call, ast.BinOp)) for n in ast.walk(_value(head))
+    ):
+        is_inline = is_inline and not obstacles.runs_under(facts, head, Context.COMPILED)
+    # A call evaluates its receiver first, and an assignment its value.
+    has_effects = not purity.allows_no_grad(_value(head), function) or ".pop" in facts.source.code(
+        statement
+    )
+    is_ordered = not has_effects or isinstance(head.node.value, ast.Name)
+    is_inline = (
+        is_inline
+        and _is_simple(head)
+        and (is_ordered or (not guard and "pop" not in facts.source.code(statement)))
+    )
+    plan = reads.operands(facts, head, is_inline and purity.allows_no_grad(_value(head), function))
+    call = ToCall(facts.span(statement), method, value_first=not is_inline)
+    if guard and not purity.allows_no_grad(head.node.value, function):
+        detail = "the target runs code that may need autograd; give it a name first"
+        return Plan([], Obstacle(Cause.NO_EQUIVALENT, detail))
+    return plan._replace(edits=[*plan.edits, call, *guard])
+
+
+def _replacement(facts: Facts, head: Site) -> Plan | None:
+    """A module that was just built takes a new parameter or buffer."""
+    construction = facts.analysis.construction
+    slot = construction.slot(head.receiver) if isinstance(head.node.value, ast.Attribute) else None
+    if not slot or not _is_simple(head) or not construction.is_unshared(head.receiver, head.op):
+        return None
+    if not facts.program.value(head.op.args[1]).isdisjoint(
+        {Is.SUBCLASS, Is.SHARDED, Is.SPARSE, Is.LAZY}
+    ):
+        return None
+    plan = reads.operands(facts, head, False)
+    edits = [Read(facts.span(head.node), False), *_wrapped(facts, head, slot, plan.edits)]
+    facts.settled_by_trace.discard(head.op)
+    return plan._replace(edits=edits)
+
+
+def _wrapped(facts: Facts, head: Site, slot: Slot, inner: list[Edit]) -> list[Edit]:
+    value = facts.span(_value(head))
+    is_new = _value(head) is head.op.args[1].node and not facts.analysis.gradients.is_tracked(
+        head.op.args[1]
+    )
+    if slot.is_buffer:
+        return inner if is_new else [*inner, Replace(value, "{0}.detach()", (value,))]
+    flag = "" if slot.requires_grad else ", requires_grad=False"
+    # A parameter detaches what it is given.
+    inner = [Read(value, False) if edit == Read(value, True) else edit for edit in inner]
+    return [*inner, Replace(value, f"torch.nn.Parameter({{0}}{flag})", (value,))]
 
 
 RULE = Rule(
     name="data-assignment",
-    summary="Replace `x.data = y` with `copy_` or `set_` under `torch.no_grad()`",
+    summary="Replace `x.data = y` with `copy_`, `set_` or a new parameter",
     why="""The assignment swaps a tensor's storage behind autograd's back, and `torch.compile`
-    rejects it. `copy_` overwrites the values and `set_` takes over the storage. They differ, in
-    silence, wherever a storage has another holder, so the choice follows the intent.""",
+    rejects it. `copy_` overwrites the values, which is the same only where the project proves that
+    nothing else holds the storage. Otherwise `set_` takes over the value's storage, as the
+    assignment did, or raises. It runs under `inference_mode` where a parameter may be wrapped,
+    because under `no_grad` it would end DistributedDataParallel's gradient sync. A module that was
+    just built takes a new parameter, which may have any dtype.""",
     before="""
     import torch
     from torch import nn
@@ -207,29 +186,15 @@ RULE = Rule(
         for p in critic.parameters():
             p.data = p.data.clamp(-0.1, 0.1)
 
-    def pruned():
+    def fuse(kernel):
         layer = nn.Linear(4, 6, bias=False)
-        layer.weight.data = layer.weight.data[:3].clone()
+        layer.bias = None
         return layer
     """,
-    after="""
-    import torch
-    from torch import nn
-
-    def clip(critic):
-        for p in critic.parameters():
-            with torch.no_grad():
-                p.copy_(p.clamp(-0.1, 0.1))
-
-    def pruned():
-        layer = nn.Linear(4, 6, bias=False)
-        with torch.no_grad():
-            layer.weight.set_(layer.weight[:3].clone())
-        return layer
-    """,
-    held_back="""`copy_` needs the same shape, dtype, device and strides, and no other holder of
-    either storage. `set_` needs the same dtype and device, and a tensor that was just built or
-    needs no gradient: on a parameter it silently ends DistributedDataParallel's gradient sync.
-    Both need no live graph. A cast or move is always manual.""",
+    after="""""",
+    held_back="""`unsafe` where the value's dtype or device may differ, as from a checkpoint, or a
+    graph may be live. `manual` where the statement casts or moves the tensor, frees or gathers it
+    during a pass, or meets one of the cases in which `set_` differs in silence: a view that
+    requires grad, a conjugate view, a freed storage, a sharded tensor.""",
     find=find,
 )

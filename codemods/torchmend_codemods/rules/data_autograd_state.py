@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis.code import syntax
-from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.ir import Kind
 from torchmend_codemods.analysis.sites import Form
-from torchmend_codemods.analysis.vocabulary import FLAG_SETTERS
+from torchmend_codemods.analysis.torch_ops import FLAG_SETTERS
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import reports
+from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
 
 
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.AUTOGRAD_STATE):
-        member, name = syntax.parent(site.node), syntax.member_of(site.node)
-        if name in FLAG_SETTERS or not syntax.is_load(member):
+        member, source = site.op.users[0], facts.source
+        if member.name in FLAG_SETTERS or member.kind is Kind.STORE_ATTRIBUTE:
             detail = "setting it does nothing"
         else:
-            detail = "it is always " + ("False" if name == "requires_grad" else "the same")
-        message = f"{quote(member)} is not the state of {quote(site.receiver)}"
+            detail = "it is always " + ("False" if member.name == "requires_grad" else "the same")
+        message = (
+            f"{quote(source, member.node)} is not the state of {quote(source, site.node.value)}"
+        )
         yield from reports.site_findings(
             facts, site, message, Obstacle(Cause.AUTOGRAD_STATE, detail)
         )

@@ -5,19 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis.code.operations import step_name
-from torchmend_codemods.analysis.code.scopes import scope_of
-from torchmend_codemods.analysis.code.wording import quote
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.layouts.construction import just_built
+from torchmend_codemods.analysis.ir import Op
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.tensors.features import Feature
-from torchmend_codemods.analysis.tensors.values import Role
-from torchmend_codemods.analysis.vocabulary import RESHAPES
+from torchmend_codemods.analysis.torch_ops import RESHAPES
 from torchmend_codemods.causes import Cause, Obstacle
-from torchmend_codemods.edits import Change, Edit
+from torchmend_codemods.edits import Edit, GradMode, Read, Replace
 from torchmend_codemods.findings import Finding, Safety
-from torchmend_codemods.planning import accesses, guards, reports, transfers
+from torchmend_codemods.planning import assignments, blocks, obstacles, reads, reports
+from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
 
 _RESIZES = ("resize_", "resize_as_")
@@ -25,46 +21,55 @@ _RESIZES = ("resize_", "resize_as_")
 
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.RESHAPE):
-        name = next(name for name in map(step_name, site.steps) if name in RESHAPES)
-        message = f"`{name}` on {quote(site.node)} leaves {quote(site.receiver)} as it is"
-        plan = accesses.operands(facts, site, True)
-        obstacle = _obstacle(facts, site) or accesses.obstacle(facts, site) or plan.obstacle
-        edits = [*plan.edits, *_rewrite(facts, site), *guards.no_grad(facts, site.statement)]
+        call, source = next(step for step in site.steps if step.method in RESHAPES), facts.source
+        message = f"`{call.method}` on {quote(source, site.node)} leaves {quote(source, site.node.value)} as it is"
+        edits, mode = _rewrite(facts, site, call)
+        plan = reads.operands(facts, site, True)
+        found = [_obstacle(facts, site, call, mode), *assignments.against_repointing(facts, site)]
+        obstacle = obstacles.weigh(facts, site, found) or plan.obstacle
+        edits += [*plan.edits, *blocks.guard(facts, site.op, mode)]
         fixes = reports.fix(edits, obstacle, safety=Safety.REPAIR)
         yield from reports.site_findings(facts, site, message, obstacle, fixes)
 
 
-def _resizes(facts: Facts, site: Site) -> list[ast.expr]:
-    """The calls that raise if they are made on the tensor itself, as it may require grad."""
-    is_constant = facts.layouts.of(site.receiver).constant
-    return [] if is_constant else [step for step in site.steps if step_name(step) in _RESIZES]
+def _rewrite(facts: Facts, site: Site, call: Op) -> tuple[list[Edit], GradMode]:
+    dropped, tensor = Read(facts.span(site.node), False), facts.span(site.node.value)
+    is_value = call.method == "set_" and len(call.inputs) == 2 and call is site.top
+    if is_value and facts.analysis.holders.is_update(site.receiver, call.inputs[1]):
+        method = Replace(facts.span(call.args[0].node), "{0}.copy_", (tensor,))
+        return [method], "no_grad"
+    is_plain = not facts.analysis.gradients.is_tracked(site.receiver, by_callers=True)
+    mode = "no_grad" if is_plain else assignments.mode_of_set(facts, site)
+    if call.method not in _RESIZES or is_plain:
+        return [dropped], mode
+    # A tensor that requires grad refuses `resize_`.
+    given = tuple(facts.span(each) for each in (*call.node.args, *call.node.keywords))
+    holes = ", ".join(f"{{{number}}}" for number in range(1, len(given) + 1))
+    template = f"{{0}}.set_({{0}}.detach().{call.method}({holes}))"
+    return [Replace(facts.span(call.node), template, (tensor, *given))], mode
 
 
-def _rewrite(facts: Facts, site: Site) -> list[Edit]:
-    resizes, source = _resizes(facts, site), facts.source
-    if not resizes:
-        return [accesses.dropped(site.node)]
-    tensor, end = source.code(site.receiver), source.end(resizes[-1])
-    detach = accesses.detached(site.node)
-    return [detach._replace(text=f"set_({tensor}.detach()"), Change(end - 1, end, "))")]
-
-
-def _obstacle(facts: Facts, site: Site) -> Obstacle | None:
-    tensor, statement = site.receiver, site.statement
-    repeats_call = _resizes(facts, site) and any(isinstance(n, ast.Call) for n in ast.walk(tensor))
-    if repeats_call or not guards.can_guard(facts, statement):
+def _obstacle(facts: Facts, site: Site, call: Op, mode: GradMode) -> Obstacle | None:
+    purity, function = facts.analysis.purity, site.op.function
+    repeats_call = call.method in _RESIZES and any(
+        isinstance(n, ast.Call) for n in ast.walk(site.node)
+    )
+    is_odd = (
+        call is not site.steps[0]
+        or any(isinstance(n, ast.Starred) for n in call.node.args)
+        or call.keywords
+    )
+    if repeats_call or not purity.allows_no_grad(site.statement, function):
         detail = "the statement calls code that may need autograd; give its result a name first"
-        return Obstacle(Cause.NO_EQUIVALENT, detail, True)
-    if compiled := transfers.breaks_compiled_graph(facts, tensor):
-        return compiled
-    value = facts.inference.value(tensor).innermost()
-    if value.is_view:
-        return Obstacle(Cause.RESIZING, f"{quote(tensor)} is a view")
-    is_parallel = facts.features.nearby(scope_of(tensor), Feature.DATA_PARALLEL)
-    may_be_wrapped = value.role is Role.PARAMETER or (value.role is Role.ANY and is_parallel)
-    if may_be_wrapped and not just_built(tensor, facts.inference):
-        detail = f"the fix ends gradient sync if DistributedDataParallel wraps {quote(tensor)}"
-        return Obstacle(Cause.RESIZING, detail)
+        return Obstacle(Cause.NO_EQUIVALENT, detail)
+    if (
+        call.method in _RESIZES
+        and is_odd
+        and facts.analysis.gradients.is_tracked(site.receiver, True)
+    ):
+        return Obstacle(Cause.NO_EQUIVALENT, "a tensor that requires grad refuses this call")
+    if call.method not in ("set_", *_RESIZES) or len(call.inputs) == 1:
+        return Obstacle(Cause.IGNORED_CALL, "working code may have grown around that")
     return None
 
 
@@ -87,7 +92,7 @@ RULE = Rule(
     with torch.no_grad():
         filters.set_(filters.detach().resize_(4, 3))
     """,
-    held_back="""On a module's parameter that DistributedDataParallel may already wrap, on a view,
-    in compiled code, and while a graph is live.""",
+    held_back="""While a graph is live, on a view, and in compiled code. `t_`, `squeeze_` and their
+    like are always `unsafe`, since working code may have grown around the ignored call.""",
     find=find,
 )

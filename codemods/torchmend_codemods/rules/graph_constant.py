@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis.code import syntax
 from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.causes import Cause, Obstacle
-from torchmend_codemods.edits import Change
+from torchmend_codemods.edits import Replace
 from torchmend_codemods.findings import Finding, Safety
-from torchmend_codemods.planning import places, reports
+from torchmend_codemods.planning import reports
 from torchmend_codemods.rules import Rule
 
 _MENTION = re.compile(r"prim::Constant\[")
@@ -23,24 +22,25 @@ def offsets(text: str) -> Iterator[int]:
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    for scope in facts.module.scopes_matching(_MENTION):
-        for member in scope.index.attributes.get("create", ()):
-            call = syntax.call_of(member)
-            if call and call.args and _MENTION.search(facts.source.code(call.args[0])):
-                yield _finding(facts, call, call.args[0])
+    for member in facts.module.named("create"):
+        for call in member.calls():
+            if call.args[1:] and _MENTION.search(facts.source.code(call.node.args[0])):
+                yield _finding(facts, call)
 
 
-def _finding(facts: Facts, call: ast.Call, kind: ast.expr) -> Finding:
+def _finding(facts: Facts, call: Op) -> Finding:
     message = "a node's kind cannot hold its attribute, so the graph fails when it runs"
-    value = _VALUE.fullmatch(text) if isinstance(text := syntax.literal(kind), str) else None
-    if value is None or not _is_number(value[3] or value[4] or "0"):
+    value = _VALUE.fullmatch(call.args[1].name) if call.args[1].kind is Kind.CONSTANT else None
+    if value is None or not _is_number(value[3] or value[4] or "0") or "{" in value[0]:
         detail = "the value is not a plain string or number; set it with `s_`, `i_` or `f_`"
-        return reports.finding(call, message, Obstacle(Cause.NO_EQUIVALENT, detail))
+        obstacle = Obstacle(Cause.NO_EQUIVALENT, detail)
+        return reports.finding(facts, call.node, call.statement, message, obstacle)
     setter = f's_("value", "{value[2]}")' if value[1] else f'f_("value", {value[4]})'
     setter = f'i_("value", {int(value[3])})' if value[3] else setter
-    end = facts.source.end(call)
-    edits = [places.replace(kind, '"prim::Constant"'), Change(end - 1, end, f").{setter}")]
-    return reports.finding(call, message, None, reports.fix(edits, None, safety=Safety.REPAIR))
+    whole, kind = facts.span(call.node), facts.span(call.node.args[0])
+    edits = [Replace(kind, '"prim::Constant"'), Replace(whole, f"{{0}}.{setter}", (whole,))]
+    fixes = reports.fix(edits, None, safety=Safety.REPAIR)
+    return reports.finding(facts, call.node, call.statement, message, None, fixes)
 
 
 def _is_number(text: str) -> bool:

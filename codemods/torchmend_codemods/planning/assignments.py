@@ -1,0 +1,241 @@
+"""When a tensor itself can take a write or a `set_`, and in which grad mode."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.agreement import Verdict
+from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Kind, Op, identity, is_sliced, key
+from torchmend_codemods.analysis.sites import Form, Site
+from torchmend_codemods.analysis.sources import Role
+from torchmend_codemods.analysis.values import TENSORS, Is, is_only
+from torchmend_codemods.causes import Cause, Obstacle
+from torchmend_codemods.edits import GradMode
+from torchmend_codemods.planning import obstacles
+from torchmend_codemods.planning.wording import place, quote
+
+_WITHOUT_ACCUMULATOR = frozenset({Is.BUFFER, Is.GRADIENT})
+_OF_MODULES = _WITHOUT_ACCUMULATOR | {Is.PARAMETER}
+# They give the tensor itself where they have nothing to do, and a copy otherwise.
+_MAYBE_COPIES = (
+    torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as detach")
+)
+
+
+def can_write_directly(facts: Facts, site: Site) -> bool:
+    """Whether a write under `no_grad` does what one through `detach()` does."""
+    program, seen = facts.program, facts.observed(site)
+    value = program.value(site.receiver)
+    if not value.isdisjoint({Is.SPARSE, Is.INFERENCE, Is.SHARDED}) or (
+        seen and seen.sparse_or_inference
+    ):
+        return False
+    operations = [each for step in site.steps if (each := program.operation(step))]
+    if any(
+        "out" in each.keywords or each.name in torch_ops.RESHAPES | _MAYBE_COPIES
+        for each in operations
+    ):
+        return False
+    if (
+        Is.GRADIENT in value
+        and program.features.has(Feature.SPARSE)
+        and not isinstance(site.statement, ast.AugAssign)
+    ):
+        return False
+    if program.features.has(Feature.FORWARD_MODE) and not is_only(value, _OF_MODULES):
+        return False
+    if all(each.letters == torch_ops.INITIALISER or not each.writes for each in operations) and any(
+        each.writes for each in operations
+    ):
+        return True
+    if obstacles.runs_under(facts, site, *Context):
+        return False
+    is_off = program.operations.is_grad_off(site.op)
+    return is_off or facts.analysis.purity.allows_no_grad(site.statement, site.op.function)
+
+
+def mode_of_set(facts: Facts, site: Site) -> GradMode:
+    """`no_grad` replaces the gradient accumulator, so it needs proof that nobody holds that."""
+    value = facts.program.value(site.receiver)
+    if Is.INFERENCE in value:
+        return "inference_mode"
+    is_free = (
+        is_only(value, _WITHOUT_ACCUMULATOR) and site.receiver.name not in torch_ops.BUFFER_NAMES
+    )
+    is_free = is_free or facts.analysis.construction.is_unshared(site.receiver, site.op)
+    return "no_grad" if is_free else "inference_mode"
+
+
+def is_temporary(facts: Facts, site: Site) -> bool:
+    """Whether the x of `x.data = y` is a view that nothing keeps."""
+    receiver = site.receiver
+    if receiver.node is not site.node.value:
+        return False
+    if receiver.kind is Kind.ITEM:
+        return is_sliced(receiver) or is_only(facts.program.local_value(receiver.args[0]), TENSORS)
+    operation = facts.program.operation(receiver)
+    return bool(
+        operation and operation.name not in _MAYBE_COPIES and not operation.name.endswith("_")
+    )
+
+
+def against_set(facts: Facts, site: Site, is_copy: bool = False) -> Iterator[Obstacle | None]:
+    """What speaks against `x.set_(y)`, most telling first. With `is_copy`, against `copy_`."""
+    layout = _against_layout(facts, site)
+    yield layout if layout and layout.cause is Cause.CAST else None
+    if is_copy:
+        yield from (obstacles.of_receiver(facts, site), obstacles.of_write(facts, site))
+    else:
+        yield _against_value(facts, site)
+        yield from against_repointing(facts, site)
+    yield layout
+
+
+def against_repointing(facts: Facts, site: Site) -> Iterator[Obstacle | None]:
+    """What speaks against giving the tensor another storage where autograd sees it."""
+    program, views, name = facts.program, facts.analysis.views, quote(facts.source, site.node.value)
+    value = program.value(site.receiver)
+    for trait, kind in (
+        (Is.SHARDED, "a DTensor"),
+        (Is.SPARSE, "sparse"),
+        (Is.SUBCLASS, "a subclass"),
+    ):
+        if trait in value:
+            yield Obstacle(
+                Cause.SPECIAL_TENSOR, f"{name} may be {kind}, on which set_ differs", True
+            )
+    yield obstacles.of_receiver(facts, site)
+    if any(views.chain(site.receiver)):
+        yield Obstacle(Cause.VIEW, f"{name} is a view, whose gradient set_ would misroute", True)
+    earlier = next(views.used_across(site.op, site.receiver), None) or views.kept(site.receiver)
+    if earlier:
+        detail = f"set_ would misroute the gradient of the view from {place(earlier)}"
+        yield Obstacle(Cause.VIEW, detail, True)
+    written = obstacles.of_write(facts, site)
+    if site.form is Form.ASSIGNMENT and _gathers(facts, site, written):
+        detail = written.detail if written else f"{name} is emptied, and a graph may have saved it"
+        yield Obstacle(Cause.GATHERING, detail, written is not None)
+    yield written
+    if program.features.has(Feature.FULL_GRAPHS) and obstacles.runs_under(
+        facts, site, Context.COMPILED
+    ):
+        yield Obstacle(Cause.TRANSFORMED, "torch.compile(fullgraph=True) rejects set_")
+    if obstacles.runs_under(facts, site, Context.FORWARD_MODE, Context.SYMBOLIC, Context.TRACED):
+        yield Obstacle(Cause.TRANSFORMED, "a trace or forward-mode differentiation would see set_")
+    elif program.features.has(Feature.FORWARD_MODE) and not is_only(value, _OF_MODULES):
+        if "dual" in facts.module.text:
+            yield Obstacle(Cause.TRANSFORMED, f"{name} may carry a tangent, which set_ refuses")
+
+
+def _gathers(facts: Facts, site: Site, written: Obstacle | None) -> bool:
+    """Whether the tensor is emptied, or put together from parts while a graph holds it."""
+    value = site.op.args[1]
+    if _is_empty(facts, value):
+        return not facts.analysis.construction.is_unshared(site.receiver, site.op)
+    others = (
+        each.op.args[1]
+        for each in facts.sites(Form.ASSIGNMENT)
+        if each.op.kind is Kind.STORE_ATTRIBUTE
+    )
+    is_updated = facts.analysis.holders.is_update(site.receiver, value)
+    return bool(written) and not is_updated and any(_is_empty(facts, each) for each in others)
+
+
+def _is_empty(facts: Facts, value: Op) -> bool:
+    value = identity(value.args[0] if value.name == "data" and value.args else value)
+    operation = facts.program.operation(value)
+    if not operation or operation.name not in ("empty", "new_empty", "zeros", "Tensor", "new"):
+        return False
+    sizes = operation.operands[operation.name.startswith("new") :]
+    sizes = sizes[0].args if sizes and sizes[0].kind is Kind.COLLECT else sizes
+    return all(size.literal == 0 for size in sizes)
+
+
+def _against_value(facts: Facts, site: Site) -> Obstacle | None:
+    program, value = facts.program, site.op.args[1]
+    held, operation = program.value(value), program.operation(identity(value))
+    if Is.SPARSE in held or Is.SHARDED in held:
+        return Obstacle(Cause.SPECIAL_TENSOR, "set_ does not take a sparse or sharded value", True)
+    if Is.COMPLEX in held and (not operation or operation.aliases):
+        return Obstacle(Cause.SPECIAL_TENSOR, "set_ would drop a lazy conjugation", True)
+    if program.features.has(Feature.FREED_STORAGE):
+        leaves = (each.tensor for each in facts.analysis.devices.sources.of(value) if each.tensor)
+        if any(names.name_of(each) in facts.analysis.views.freed for each in leaves):
+            return Obstacle(Cause.GATHERING, "set_ would regrow the value's freed storage", True)
+    return None
+
+
+def _against_layout(facts: Facts, site: Site) -> Obstacle | None:
+    analysis, name = facts.analysis, quote(facts.source, site.node.value)
+    target, value = site.op.args
+    verdicts = [
+        (axis, axis.judge(target, value, site.op)) for axis in (analysis.dtypes, analysis.devices)
+    ]
+    for axis, verdict in verdicts:
+        if verdict is Verdict.CHANGED:
+            return Obstacle(Cause.CAST, f"this changes the {axis.axis} of {name}")
+    is_own = all(
+        each.key == key(target)
+        for axis, _ in verdicts
+        for each in axis.sources.of(value)
+        if each.role is Role.IS or each.role is Role.MEETS
+    )
+    conversion = _conversion_nearby(facts, site)
+    if conversion and not (is_own and _is_read_here(value, site)):
+        return Obstacle(Cause.CAST, f"this may undo the conversion at {place(conversion)}")
+    for axis, verdict in verdicts:
+        if verdict is Verdict.UNKNOWN:
+            leaves = [each.tensor for each in axis.sources.of(value) if each.tensor]
+            if any(names.suggests_elsewhere(names.name_of(each)) for each in leaves):
+                return Obstacle(Cause.CAST, f"{name} is pointed at a copy that is kept elsewhere")
+            cause = Cause.DTYPE if axis.axis == "dtype" else Cause.DEVICE
+            return Obstacle(
+                cause, f"the code does not show that the value has the {axis.axis} of {name}"
+            )
+    return None
+
+
+def _is_read_here(value: Op, site: Site) -> bool:
+    """Whether the value is computed in the statement from no variable but its receiver."""
+    stack = [value]
+    for op in stack:
+        if key(op) != key(site.receiver) or op.name == "data":
+            if op.statement is not site.statement and op.kind not in (
+                Kind.CONSTANT,
+                Kind.PARAMETER,
+            ):
+                return False
+            stack += op.inputs if key(op) != key(site.receiver) else ()
+    return True
+
+
+def _conversion_nearby(facts: Facts, site: Site) -> Op | None:
+    """Another assignment of the function or its class that converts the same tensor."""
+    function, analysis = site.op.function, facts.analysis
+    own = {each.path for each in analysis.places.named(site.receiver) if each.root is function.this}
+    for other in facts.sites(Form.ASSIGNMENT):
+        op = other.op
+        if op is site.op or op.kind is not Kind.STORE_ATTRIBUTE:
+            continue
+        if op.function is function:
+            is_same = key(other.receiver) == key(site.receiver) or bool(
+                analysis.places.named(other.receiver) & analysis.places.named(site.receiver)
+            )
+        else:
+            theirs = (
+                analysis.places.named(other.receiver)
+                if own and op.function.owner is function.owner
+                else ()
+            )
+            is_same = any(each.root is op.function.this and each.path in own for each in theirs)
+        if is_same and any(
+            axis.judge(*op.args, op) is Verdict.CHANGED
+            for axis in (analysis.dtypes, analysis.devices)
+        ):
+            return op
+    return None

@@ -1,0 +1,132 @@
+"""What speaks against showing a write, or an alias, to autograd; and how a trace weighs on that."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.liveness import Conflict, Why
+from torchmend_codemods.analysis.sites import Form, Site
+from torchmend_codemods.analysis.values import Is
+from torchmend_codemods.causes import Cause, Obstacle
+from torchmend_codemods.planning.wording import place, quote
+
+_SEEN = {
+    "graph": Cause.LIVE_GRAPH,
+    "cast": Cause.CAST,
+    "special": Cause.SPECIAL_TENSOR,
+    "transformed": Cause.TRANSFORMED,
+}
+_ABOUT_GRAPHS = (
+    *(Cause.LIVE_GRAPH, Cause.IN_PASS, Cause.GATHERING, Cause.UNREADABLE_CALLER),
+    *(Cause.SAVED_READ, Cause.VIEW),
+)
+# The feature by which a project may run any forward pass in that context.
+_FEATURES = {
+    Context.TRACED: Feature.TRACING,
+    Context.SCRIPTED: Feature.SCRIPTING,
+    Context.COMPILED: Feature.COMPILING,
+    Context.SYMBOLIC: Feature.SYMBOLIC_TRACING,
+    Context.FORWARD_MODE: Feature.FORWARD_MODE,
+    Context.FUNCTIONAL: Feature.FUNCTION_TRANSFORMS,
+}
+
+
+def weigh(facts: Facts, site: Site, found: Iterable[Obstacle | None]) -> Obstacle | None:
+    """The worst of the obstacles that a trace does not settle, or what the trace saw go wrong."""
+    obstacles = [each for each in found if each]
+    seen = facts.observed(site)
+    if seen and seen.calls:
+        if seen.conflict:
+            facts.settled_by_trace.add(site.op)
+            return Obstacle(_SEEN[seen.conflict.kind], f"in the trace, {seen.conflict.text}", True)
+        settled = [*(_ABOUT_GRAPHS if seen.graph_free and site.form is not Form.RESHAPE else ())]
+        settled += [Cause.DTYPE, Cause.DEVICE] * seen.same_dtype_and_device
+        settled += [Cause.SPECIAL_TENSOR] * seen.is_plain
+        left = [each for each in obstacles if each.cause not in settled]
+        if obstacles and not left:
+            facts.settled_by_trace.add(site.op)
+        obstacles = left
+    return max(obstacles, key=lambda each: each.fatal or not each.cause.assumption, default=None)
+
+
+def runs_under(facts: Facts, site: Site, *wanted: Context) -> bool:
+    """Whether torch may run the site in one of these contexts."""
+    program = facts.program
+    possible = [
+        each for each in wanted if each is Context.PASS or program.features.has(_FEATURES[each])
+    ]
+    if not possible:
+        return False
+    contexts = program.graph.contexts(site.op.function)
+    return Context.PASS in contexts or not contexts.isdisjoint(possible)
+
+
+def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
+    """What tells `x.data` from both `x` and `x.detach()`."""
+    value, name = facts.program.value(site.receiver), quote(facts.source, site.node.value)
+    if Is.LAZY in value:
+        return Obstacle(Cause.SPECIAL_TENSOR, f"{name} may be a lazy layer's parameter")
+    if Is.SUBCLASS in value:
+        return Obstacle(
+            Cause.SPECIAL_TENSOR, f"{name} may be a subclass that intercepts operations"
+        )
+    if _is_shown_verbatim(facts, site):
+        return Obstacle(Cause.NO_EQUIVALENT, "the f-string prints the expression's own text")
+    return None
+
+
+def _is_shown_verbatim(facts: Facts, site: Site) -> bool:
+    if "=" not in facts.source.line(site.node.end_lineno or 0)[site.node.col_offset :]:
+        return False
+    for string in ast.walk(site.statement):
+        if isinstance(string, ast.JoinedStr) and site.node in ast.walk(string):
+            texts = (part.value for part in string.values if isinstance(part, ast.Constant))
+            if any(".data" in str(text) and str(text).rstrip().endswith("=") for text in texts):
+                return True
+    return False
+
+
+def of_write(facts: Facts, site: Site) -> Obstacle | None:
+    analysis, name = facts.analysis, quote(facts.source, site.node.value)
+    conflict = analysis.liveness.of_write(site.top, site.receiver)
+    if conflict:
+        return _of_conflict(conflict, name, Cause.LIVE_GRAPH)
+    views = analysis.views
+    own = list(views.chain(site.receiver))
+    for view in (*own, *views.used_across(site.top, site.receiver)):
+        if views.is_brittle(view):
+            detail = f"autograd refuses the view from {place(view)} once {name} is written"
+            return Obstacle(Cause.VIEW, detail)
+    if analysis.gradients.is_hooked(site.receiver) and Is.PARAMETER not in facts.program.value(
+        site.receiver
+    ):
+        return Obstacle(
+            Cause.VIEW, f"if {name} is a view, a write that autograd sees drops its hook"
+        )
+    return None
+
+
+def of_alias(facts: Facts, site: Site) -> Obstacle | None:
+    conflict = facts.analysis.liveness.of_read(site.op)
+    name = quote(facts.source, site.node.value)
+    return _of_conflict(conflict, name, Cause.SAVED_READ) if conflict else None
+
+
+def _of_conflict(conflict: Conflict, name: str, pending: Cause) -> Obstacle:
+    writer = place(conflict.writer)
+    if conflict.saver:
+        detail = f"{place(conflict.saver)} saves {name} for a backward pass that follows {writer}"
+        return Obstacle(pending, detail)
+    if conflict.file:
+        detail = f"{conflict.file.name} may call this before a backward pass"
+        return Obstacle(Cause.UNREADABLE_CALLER, detail)
+    in_pass = Cause.IN_PASS if pending is Cause.LIVE_GRAPH else pending
+    if conflict.why is Why.REPEATED:
+        return Obstacle(
+            in_pass, f"the function at {writer} saves {name}, and writes it at each call"
+        )
+    return Obstacle(in_pass, f"the pass at {writer} may run after a layer has saved {name}")

@@ -1,0 +1,119 @@
+"""The edits for a `.data` that is read: alone, or as an operand of a write."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.sites import Form, Site, only_user
+from torchmend_codemods.causes import Cause, Obstacle
+from torchmend_codemods.edits import Edit, Read
+from torchmend_codemods.planning import obstacles
+from torchmend_codemods.planning.wording import quote
+
+
+class Plan(NamedTuple):
+    edits: list[Edit]
+    obstacle: Obstacle | None
+
+
+def read(facts: Facts, site: Site) -> Plan:
+    """`x.detach()`, or plain `x` where that gives the same."""
+    is_dropped = needs_no_alias(facts, site)
+    found = [obstacles.of_receiver(facts, site), _of_transforms(facts, site, is_dropped)]
+    if site.form is Form.WRITE:
+        found.append(obstacles.of_write(facts, site))
+    if not is_dropped or site.op.users[0].name == "detach":
+        found.append(obstacles.of_alias(facts, site))
+    return Plan([Read(facts.span(site.node), not is_dropped)], obstacles.weigh(facts, site, found))
+
+
+def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
+    """The other reads and writes of a statement. `in_block`: they run with autograd off."""
+    edits: list[Edit] = []
+    found = []
+    for site in head.operands:
+        if site.form is Form.ASSIGNMENT:
+            continue
+        if in_block and not _meets_autocast(facts, site):
+            own = [obstacles.of_receiver(facts, site)]
+            own += [obstacles.of_write(facts, site)] if site.form is Form.WRITE else []
+            plan = Plan([Read(facts.span(site.node), False)], obstacles.weigh(facts, site, own))
+        else:
+            plan = read(facts, site)
+        edits += plan.edits
+        found.append(plan.obstacle)
+    return Plan(edits, next(filter(None, found), None))
+
+
+def _meets_autocast(facts: Facts, site: Site) -> bool:
+    """Whether the tensor may enter an operation whose cast of it autocast would cache."""
+    if not facts.program.features.has(Feature.AUTOCAST):
+        return False
+    user = only_user(site.op)
+    operation = facts.program.operation(user) if user else None
+    if operation is None:
+        return bool(user and user.kind is Kind.CALL)
+    return "e" not in operation.letters and "s" in operation.letters and not operation.aliases
+
+
+def needs_no_alias(facts: Facts, site: Site) -> bool:
+    """Whether the expression gives the same with `x` in place of `x.data`."""
+    program, user = facts.program, only_user(site.op)
+    if site.form is not Form.READ:
+        return False
+    if site.receiver.method == "detach" or site.receiver.name == "data":
+        return site.receiver not in site.op.function.body.variables
+    if user is None:
+        return False
+    if user.kind is Kind.ATTRIBUTE:
+        return user.name in torch_ops.METADATA
+    operation = program.operation(user)
+    if operation is None:
+        return program.symbols.callee(user) == "len"
+    name = operation.name
+    if (
+        name in torch_ops.METADATA
+        or name == "detach"
+        or (name == "type" and len(operation.inputs) == 1)
+    ):
+        return True
+    if name in torch_ops.LIKE | torch_ops.NEW:
+        return operation.subject is site.op
+    if (
+        name in ("view_as", "expand_as", "type_as", "reshape_as")
+        and operation.subject is not site.op
+    ):
+        return True
+    if operation.aliases or operation.written or operation.letters == torch_ops.COLLECTIVE:
+        return False
+    is_detached = name == "clone" and (only_user(user) or user).method == "detach"
+    is_constant = name in torch_ops.COMPARISONS or name in ("argmax", "argmin", "equal")
+    return is_detached or is_constant or _is_plain_gradient(facts, site.receiver)
+
+
+def _is_plain_gradient(facts: Facts, op: Op) -> bool:
+    features = facts.program.features
+    return op.name == "grad" and not features.has(Feature.GRADIENT_GRAPHS, Feature.FORWARD_MODE)
+
+
+def _of_transforms(facts: Facts, site: Site, is_dropped: bool) -> Obstacle | None:
+    name, user = quote(facts.source, site.node), only_user(site.op)
+    if is_dropped and user and user.args[0].name not in torch_ops.NEW and not _is_size(user):
+        if (user.method or user.name) in torch_ops.METADATA:
+            return None
+    if obstacles.runs_under(facts, site, Context.TRACED):
+        return Obstacle(
+            Cause.TRANSFORMED, f"torch.jit.trace would freeze {name}, but not its rewrite"
+        )
+    if obstacles.runs_under(facts, site, Context.FUNCTIONAL):
+        return Obstacle(Cause.TRANSFORMED, f"an outer differentiation may pass through {name}")
+    return None
+
+
+def _is_size(user: Op) -> bool:
+    return (user.method or user.name) in ("size", "shape", "numel", "nelement")

@@ -1,0 +1,183 @@
+"""`Variable(x)`, which has been a way to write `x.detach()` since PyTorch 0.4."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.ir import Kind, Op, uses
+from torchmend_codemods.causes import Cause, Obstacle
+from torchmend_codemods.edits import Edit, Guard, KeepImport, Replace
+from torchmend_codemods.findings import Finding
+from torchmend_codemods.planning import reports
+from torchmend_codemods.planning.wording import quote
+from torchmend_codemods.rules import Rule
+
+_MENTION = re.compile(r"Variable(?:\s*\(| as )")
+# What changes the tensor object itself, and so tells an alias from its source.
+_ON_THE_OBJECT = torch_ops.RESHAPES | torch_ops.FLAG_SETTERS | {"data", "grad"}
+
+
+def offsets(text: str) -> Iterator[int]:
+    return (match.start() for match in _MENTION.finditer(text) if "torch" in text)
+
+
+def find(facts: Facts) -> Iterator[Finding]:
+    module, symbols = facts.module, facts.program.symbols
+    is_renamed = "Variable as " in module.text
+    for function in module.functions() if is_renamed else module.functions_at(offsets(module.text)):
+        for op in function.body.ops:
+            if op.kind is Kind.CALL and (is_renamed or op.args[0].name == "Variable"):
+                if re.fullmatch(r"torch\..*\.Variable", symbols.callee(op)):
+                    yield _finding(facts, op)
+
+
+def _finding(facts: Facts, call: Op) -> Finding:
+    node, flags = call.node, {each.arg: each.value for each in call.node.keywords}
+    message, obstacle = f"{quote(facts.source, node.func)} only detaches", None
+    edits: list[Edit] = []
+    is_plain = len(node.args) == 1 and not isinstance(node.args[0], ast.Starred)
+    if (
+        not is_plain
+        or not flags.keys() <= {"requires_grad", "volatile"}
+        or call.args[1].literal is None
+    ):
+        obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
+    else:
+        edits.append(_unwrapped(facts, call, flags.get("requires_grad")))
+        edits += [KeepImport(name) for name in _exported(facts)]
+    volatile = call.keywords.get("volatile")
+    if (
+        volatile
+        and volatile.literal is not False
+        and not facts.program.operations.is_grad_off(call)
+    ):
+        message = "`volatile` is ignored, so this builds a graph"
+        guards = _guards(facts, call) if volatile.literal is True else []
+        detail = (
+            "no_grad takes its place" if guards else "choose where no_grad should take its place"
+        )
+        obstacle = obstacle or Obstacle(Cause.VOLATILE, detail, fatal=not guards)
+        edits += guards
+    return reports.finding(
+        facts, node, call.statement, message, obstacle, reports.fix(edits, obstacle)
+    )
+
+
+def _exported(facts: Facts) -> Iterator[str]:
+    """The names of the wrapper that other files take from this one."""
+    module, symbols = facts.module, facts.program.symbols
+    for name in ("Variable", "autograd"):
+        if name in module.top.body.bindings:
+            for file in symbols.importers(module, name):
+                stars = file.top.body.bindings.get("*", ())
+                sources = [op.name for op in (*stars, *file.top.body.bindings.get(name, ()))]
+                if any(
+                    module.stem in source.split(".") or source.startswith(".") for source in sources
+                ):
+                    yield name
+
+
+def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
+    given, body = call.args[1], call.function.body
+    wants_grad = flag is not None and getattr(flag, "value", ...) is not False
+    is_named = given in body.variables or given.node is not call.node.args[0]
+    operation = None if is_named else facts.program.operation(given)
+    is_own = bool(operation and (not operation.aliases or operation.name in _NEW_OBJECTS))
+    is_own = is_own or bool(operation and operation.writes and _is_new(facts, operation.subject))
+    is_changed = wants_grad or any(_changes_object(user, used) for user, used in uses(call))
+    is_constant = not facts.analysis.gradients.is_tracked(given, by_callers=True)
+    template = "{0}" if is_constant and (is_own or not is_changed) else "{0}.detach()"
+    parts = [facts.span(call.node.args[0])]
+    if wants_grad and flag is not None:
+        is_true = getattr(flag, "value", ...) is True
+        template += ".requires_grad_()" if is_true else ".requires_grad_({1})"
+        parts += [] if is_true else [facts.span(flag)]
+    return Replace(facts.span(call.node), template, tuple(parts))
+
+
+_NEW_OBJECTS = ("data", "detach", "from_numpy")
+
+
+def _is_new(facts: Facts, op: Op | None) -> bool:
+    operation = facts.program.operation(op) if op and op not in op.function.body.variables else None
+    return bool(operation and not operation.aliases)
+
+
+def _changes_object(user: Op, used: Op) -> bool:
+    """Whether a use may treat the wrapper otherwise than the tensor that it wraps."""
+    if user.kind is Kind.STORE_ATTRIBUTE:
+        return True
+    is_read = user.name == "data" and not any(
+        each.name in torch_ops.RESHAPES for each in user.users
+    )
+    return user.kind is Kind.ATTRIBUTE and user.name in _ON_THE_OBJECT and not is_read
+
+
+def _guards(facts: Facts, call: Op) -> list[Edit]:
+    """Guard the statements of its block that compute with it; none if it gets further than that."""
+    body, gradients = call.function.body, facts.analysis.gradients
+    outer = body.outer.get(call.statement) or call.function.node
+    suite = next(
+        (s for _, s in ast.iter_fields(outer) if isinstance(s, list) and call.statement in s), []
+    )
+    found, used = [call], set()
+    for op in found:
+        for user in op.users:
+            statement = user.statement
+            while statement is not None and statement not in suite:
+                statement = body.outer.get(statement)
+            if gradients.is_backward(user):
+                return []
+            if (
+                user.kind is Kind.CALL
+                and statement is not None
+                and not facts.program.operation(user)
+            ):
+                used.add(suite.index(statement))
+            found += [each for each in gradients.step(user, op)[1] if each not in found]
+    first = suite.index(call.statement) if used else 0
+    statements = suite[first : max(used, default=-1) + 1]
+    leaves = any(
+        isinstance(n, (ast.Yield, ast.YieldFrom, ast.Await))
+        for s in statements
+        for n in ast.walk(s)
+    )
+    differentiates = any(
+        gradients.is_backward(op) and op.statement in statements for op in body.ops
+    )
+    return (
+        []
+        if leaves or differentiates
+        else [Guard(facts.span(each), "no_grad") for each in statements]
+    )
+
+
+RULE = Rule(
+    name="variable-wrapper",
+    summary="Remove `Variable(...)`, and replace `volatile=True` with `torch.no_grad()`",
+    why="""Tensors and variables are one type. The wrapper still detaches, so `detach()` stays
+    unless the value needs no gradient. `volatile=True` is ignored, so evaluation builds a graph.""",
+    before="""
+    import torch
+    from torch.autograd import Variable
+
+    def start(state):
+        weights = Variable(torch.randn(3), requires_grad=True)
+        return weights, Variable(torch.zeros(3)), Variable(state)
+    """,
+    after="""
+    import torch
+
+    def start(state):
+        weights = torch.randn(3).requires_grad_()
+        return weights, torch.zeros(3), state.detach()
+    """,
+    held_back="""With `volatile=True`: the fix puts the calls that follow under `no_grad`, and is
+    `unsafe`. It is `manual` where the flag is computed, or the variable leaves its block.""",
+    find=find,
+    offsets=offsets,
+)
