@@ -17,7 +17,7 @@ from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
-from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import Symbols, position
 from torchmend_codemods.analysis.types import Types
 from torchmend_codemods.analysis.values import Instance, Method, Outside, Value, is_open
@@ -50,6 +50,17 @@ _MOVING = frozenset((Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ENTER))
 _PASSING_ON = library.COLLECTING | library.PASSING | library.JOINING | {"next", "staticmethod"}
 _PASSING_ON |= torch_ops.words("functools.partial types.MethodType functools.wraps")
 _INSPECTING = torch_ops.words("isinstance issubclass hasattr callable print type len super id")
+# On an unknown object, these are taken to be a container's, a string's or a tensor's.
+_EVERYONES = (
+    library.CONTAINER_METHODS - {"copy"}
+    | torch_ops.METADATA
+    | torch_ops.words("append extend format join split")
+)
+_COMMON = _EVERYONES | {name for name, letters in torch_ops.TABLE.items() if "m" in letters}
+_COMMON |= torch_ops.words(
+    "forward state_dict load_state_dict update copy load save read write close compile generate "
+    "encode decode from_pretrained from_config"
+)
 CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _ON_INSTANCES = {
     **dict.fromkeys(("forward", "__call__"), Kind.CALL),
@@ -60,6 +71,9 @@ _ON_INSTANCES = {
     "__iter__": Kind.ELEMENT,
     "__next__": Kind.ELEMENT,
 }
+
+
+_InContext = tuple[Function, frozenset[Context]]
 
 
 class Call(NamedTuple):
@@ -101,7 +115,7 @@ class Callers(NamedTuple):
 class CallGraph:
     def __init__(self, project: Project, symbols: Symbols, classes: Classes, types: Types) -> None:
         self._project, self._symbols, self._classes, self._types = project, symbols, classes, types
-        self._reached: Solver[Function, Context] = Solver(self._contexts)
+        self._reaching = Search(self._step_to_context)
         self._returned: Solver[Function, Op] = Solver(self._direct_calls)
 
     def callees(self, call: Op, callee: Value) -> list[Call]:
@@ -144,7 +158,7 @@ class CallGraph:
         """What the callers pass. None stands for something unseen."""
         function = parameter.function
         has_default = parameter.name in function.defaults
-        calls = self.callers(function).calls
+        calls = self.callers(function, False).calls
         found = [(call, call.argument(parameter)) for call in calls]
         return [
             op
@@ -152,18 +166,17 @@ class CallGraph:
             if op or not has_default or call.given is None or "**" in call.op.keywords
         ] or ([function.defaults[parameter.name]] if calls and has_default else [])
 
-    def contexts(self, function: Function) -> frozenset[Context]:
-        """How torch may run the function, or one that leads to it."""
-        return self._reached.ask(function)
+    def runs_in(self, function: Function, wanted: frozenset[Context]) -> bool:
+        """Whether torch may run the function, or one that leads to it, in one of the contexts."""
+        return bool(self._reaching.nearest((function, wanted)))
 
-    def _contexts(self, function: Function) -> Iterator[Context]:
-        if function.name in CONSTRUCTORS:
-            return
-        own = self.own_contexts(function)
-        yield from own
-        if Context.PASS not in own:
-            for call in self.callers(function).calls:
-                yield from self._reached.ask(call.op.function)
+    def _step_to_context(self, key: _InContext) -> tuple[bool | None, list[_InContext]]:
+        function, wanted = key
+        if function.name in CONSTRUCTORS or function.name.startswith("from_"):
+            return None, []
+        if not wanted.isdisjoint(self.own_contexts(function)):
+            return True, []
+        return None, [(call.op.function, wanted) for call in self.callers(function, False).calls]
 
     def own_contexts(self, function: Function) -> frozenset[Context]:
         cls, name = function.owner, function.name
@@ -174,10 +187,11 @@ class CallGraph:
         return self.callers(function).contexts
 
     @memo
-    def callers(self, function: Function) -> Callers:
+    def callers(self, function: Function, is_followed: bool = True) -> Callers:
+        """Unless `is_followed`, only the calls that name the function, its class or its object."""
         if function.definition is None or function.is_class:
             return Callers([], frozenset(), [])
-        search = _Search(self, function)
+        search = _Search(self, function, is_followed)
         cls, name = function.owner, function.name
         if cls and name in CONSTRUCTORS:
             self._constructions(cls, search)
@@ -201,10 +215,10 @@ class CallGraph:
         return [each for each in family if function in self._classes.methods(each, function.name)]
 
     @memo
-    def instances(self, cls: Function) -> list[Op]:
+    def instances(self, cls: Function, is_followed: bool) -> list[Op]:
         """The calls that build an instance of just this class."""
         assert cls.definition
-        search = _Search(self, cls)
+        search = _Search(self, cls, is_followed)
         search.follow(cls.definition, None, False)
         for decorator in cls.decorators:
             search.decorate(decorator)
@@ -217,7 +231,8 @@ class CallGraph:
         function = search.function
         for heir in self._heirs(cls, function):
             search.calls += [
-                Call(op, function, op, op.args[1:], True) for op in self.instances(heir)
+                Call(op, function, op, op.args[1:], True)
+                for op in self.instances(heir, search.is_followed)
             ]
         for below in self._classes.subclasses(cls):
             for own in below.body.defined.values():
@@ -229,12 +244,16 @@ class CallGraph:
     def _on_instances(self, cls: Function, kind: Kind, search: _Search) -> None:
         function = search.function
         if self._classes.is_autograd_function(cls):
+            assert cls.definition
+            for member in (u for op in self._symbols.loads(cls.definition) for u in op.users):
+                for op in member.calls() if member.name == "apply" else ():
+                    search.calls.append(Call(op, function, None, (op, *op.args[1:]), False))
             return
         for heir in self._heirs(cls, function):
             own = [m.this for m in heir.body.defined.values() if m.this and m.name != "__init__"]
             for op in own:
                 search.used_as(op, kind)
-            for op in self.instances(heir):
+            for op in self.instances(heir, search.is_followed):
                 search.follow_instance(op, kind)
 
     def _by_name(self, cls: Function, name: str, search: _Search) -> None:
@@ -257,20 +276,40 @@ class CallGraph:
         """Reads and stores of an attribute on what may be an instance of `cls`, and its name."""
         found = []
         for file, offsets in self._classes.mentions(name, cls):
+            if name in _COMMON and not self._is_concerned(file, cls, name):
+                continue
+            # A constructor that calls its own method has no graph yet, and may be one of thousands.
+            if cls and file is not cls.module and self._classes.methods(cls, name):
+                offsets = [
+                    at
+                    for at in offsets
+                    if not (
+                        file.text.endswith("self.", 0, at)
+                        and file.text.startswith("()", at + len(name))
+                        and file.is_constructing(at)
+                    )
+                ]
             for op in file.named(name, offsets):
                 if op.kind is Kind.CONSTANT:
                     found.append(op)
                 elif op.kind is Kind.ATTRIBUTE or op.kind is Kind.STORE_ATTRIBUTE:
-                    if self._may_be_instance(op.args[0], cls):
+                    if self._may_be_instance(op.args[0], cls, name in _EVERYONES):
                         found.append(op)
         return found
 
-    def _may_be_instance(self, op: Op, cls: Function | None) -> bool:
+    def _is_concerned(self, file: Module, cls: Function | None, name: str) -> bool:
+        """Whether a file's use of a name that torch or Python has too may be about this class."""
+        is_training = name not in _EVERYONES and ".backward(" in file.text
+        if is_training or cls is None:
+            return is_training
+        return cls.name in file.text or file in self._project.family_files(cls.name)
+
+    def _may_be_instance(self, op: Op, cls: Function | None, is_everyones: bool) -> bool:
         if self._symbols.callee(op) == "super":
             inner = op.function.owner
             return not cls or not inner or cls in self._classes.lineage(inner)[1:]
         value = self._types.value(op)
-        if is_open(value):
+        if is_open(value) and not is_everyones:
             return True
         for atom in value:
             other = atom.cls if isinstance(atom, Instance) else atom
@@ -282,7 +321,11 @@ class CallGraph:
     def loads(self, store: Op) -> list[Op]:
         """Where an attribute that is stored here may be read."""
         cls = self._classes.class_of_self(store.args[0])
-        found = self.accesses(store.name, cls) if store.name != ANY else []
+        found = (
+            self.accesses(store.name, cls)
+            if store.name != ANY and not store.name.startswith("__")
+            else []
+        )
         return [op for op in found if op.kind is Kind.ATTRIBUTE]
 
     def readers(self, store: Op) -> list[Op]:
@@ -321,8 +364,8 @@ class CallGraph:
 class _Search:
     """Follows one function, class or instance to the operations that use it."""
 
-    def __init__(self, graph: CallGraph, function: Function) -> None:
-        self.function = function
+    def __init__(self, graph: CallGraph, function: Function, is_followed: bool) -> None:
+        self.function, self.is_followed = function, is_followed
         self.calls: list[Call] = []
         self.contexts: set[Context] = set()
         self._graph, self._symbols, self._types = graph, graph._symbols, graph._types
@@ -359,7 +402,7 @@ class _Search:
         """A decorator may transform the function, or keep it in a registry."""
         callee = decorator.args[0] if decorator.kind is Kind.CALL else decorator
         self._note_transform(self._symbols.dotted(callee))
-        made = self._types.value(decorator)
+        made = self._types.value(decorator) if self.is_followed else ()
         for atom in made:
             function = atom.function if isinstance(atom, Method) else atom
             if isinstance(function, Function) and not function.is_class:
@@ -435,14 +478,18 @@ class _Search:
     def _onward(self, user: Op, used: Op, wanted: Kind) -> list[Op] | None:
         """The operations that `user` hands the value to."""
         kind, graph = user.kind, self._graph
+        is_followed = self.is_followed and wanted is not Kind.ATTRIBUTE
         if kind in _MOVING or (kind is Kind.ITEM and user.args[0] is used):
             return [user]
         if kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE):
             if user.args[kind is not Kind.STORE_FREE] is not used:
                 return None
-            return [user] * (kind is Kind.STORE_ITEM) + graph.readers(user)
+            cls = graph._classes.class_of_self(user.args[0])
+            nearby = graph._classes.fields(cls, user.name) if cls else []
+            readers = graph.readers(user) if is_followed else nearby
+            return [user] * (kind is Kind.STORE_ITEM) + readers
         if kind is Kind.RETURN or kind is Kind.YIELD:
-            return graph.results(user.function)
+            return graph.results(user.function) if is_followed else []
         if kind is Kind.ATTRIBUTE and user.args[0] is used:
             is_same = (
                 user.name in library.CONTAINER_METHODS or user.name in torch_ops.GIVES_SAME_MODULE
@@ -456,6 +503,8 @@ class _Search:
         if user.method in ("append", "extend", "insert"):
             return []
         callees = graph.callees(user, self._types.value(user.args[0]))
+        if callees and not self.is_followed:
+            return None
         return [each for call in callees for each in call.parameters(used)] if callees else None
 
 

@@ -11,6 +11,10 @@ from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.symbols import Symbols
 
 _ON_SELF = ("self.", "super().", "cls.", ", self).")
+_ON_LIBRARY = re.compile(
+    r"(?<![\w.])(?:torch|np|nn|F|os|sys|json|math|pickle|logging|re|time)(?:\.\w+)*\.$"
+)
+_ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
 _DATA_FIELD = re.compile(r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']""")
 
 
@@ -91,10 +95,7 @@ class Classes:
         """Where the methods of the class and of its ancestors read or store `self.name`."""
         found = []
         for each in self.lineage(cls):
-            source, node = each.module.source, each.node
-            start, end = source.line_start(node.lineno), source.line_start(node.end_lineno + 1)
-            offsets = list(each.module.offsets(name, start, end))
-            for op in each.module.named(name, offsets):
+            for op in each.module.named(name, each.module.offsets(name, *each.extent)):
                 is_access = op.kind is Kind.ATTRIBUTE or op.kind is Kind.STORE_ATTRIBUTE
                 if is_access and self.class_of_self(op.args[0]) is each:
                     found.append(op)
@@ -111,16 +112,20 @@ class Classes:
         return op.function.owner if op.kind is Kind.PARAMETER and op is op.function.this else None
 
     def mentions(self, name: str, cls: Function | None) -> Iterator[tuple[Module, list[int]]]:
-        """Where the text has `.name` or "name", other than on the `self` of an unrelated class."""
+        """Where the text has `.name` or "name", other than on a library or an unrelated `self`."""
         for file in self._project.mentioning(name):
             text, offsets = file.text, []
             for at in file.offsets(name):
-                if (
-                    text[at - 1] in "\"'"
-                    or (text[at - 1] == "." and not (cls and text.endswith(_ON_SELF, 0, at)))
-                    or (
-                        cls and text[at - 1] == "." and file in self._project.family_files(cls.name)
+                if text[at - 1] in "\"'":
+                    offsets += [at] * (
+                        "getattr" in text or "setattr" in text or "register_" in text
                     )
+                elif text[at - 1] != "." or _ON_LIBRARY.search(text, max(at - 40, 0), at):
+                    continue
+                elif (
+                    not cls
+                    or not text.endswith(_ON_SELF, 0, at)
+                    or file in self._project.family_files(cls.name)
                 ):
                     offsets.append(at)
             if offsets:

@@ -6,10 +6,12 @@ terms at each call. A callee that is not in sight saves the object that is calle
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, after, before, bits
@@ -18,7 +20,7 @@ from torchmend_codemods.analysis.places import Place, Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
-from torchmend_codemods.analysis.values import Inside, Layer, Value
+from torchmend_codemods.analysis.values import Inside, Instance, Layer, Value
 
 _PRODUCTS = torch_ops.words("mul matmul mm bmm mv dot")
 _RUNNING_MODULES = torch_ops.words("functional_call checkpoint checkpoint_sequential data_parallel")
@@ -27,6 +29,7 @@ _NO_FORWARD = (
     | library.CONTAINER_METHODS
     | torch_ops.words("append extend insert update step format join split __init__ backward")
 )
+_INERT = ("torch.nn.", "torch.optim.", "torch.utils.data", "torch.cuda.", "numpy.", "tqdm")
 _ACTIVE = frozenset((Kind.CALL, Kind.OPERATOR, Kind.ITEM, Kind.STORE_ITEM))
 
 
@@ -46,8 +49,11 @@ class Window(NamedTuple):
 
 
 class Effects:
-    def __init__(self, program: Program, places: Places, gradients: Gradients) -> None:
-        self._program, self._places, self._gradients = program, places, gradients
+    def __init__(
+        self, program: Program, places: Places, gradients: Gradients, backward: Backward
+    ) -> None:
+        self._program, self._places = program, places
+        self._gradients, self._backward = gradients, backward
         self._saves: Solver[Function, Save] = Solver(self._summarise_saves)
         self._writes: Solver[Function, Place] = Solver(self._summarise_writes)
         # What the graphs that outlive a call have saved.
@@ -55,29 +61,37 @@ class Effects:
         self.written_by = self._writes.ask
 
     def saves(self, op: Op) -> set[Save]:
-        """What one operation saves, for a graph that goes somewhere."""
-        program = self._program
+        """What one operation saves, for a graph that may be needed."""
+        program, places = self._program, self._places
         if op.kind not in _ACTIVE or program.operations.is_grad_off(op):
             return set()
         operation = program.operation(op)
         if operation or op.kind is not Kind.CALL:
-            is_kept = operation and "d" in operation.letters and self._goes_on(op, operation)
-            saved = self._saved_operands(op, operation) if operation and is_kept else ()
-            return {Save(place) for each in saved for place in self._places.named(each)}
-        found = set()
-        for call in program.callees(op):
+            letters = operation.letters if operation else ""
+            is_saving = "d" in letters and ("s" in letters or "r" in letters) and self.goes_on(op)
+            saved = self._saved_operands(op, operation) if operation and is_saving else ()
+            return {Save(place) for each in saved for place in places.named(each)}
+        goes_on, found = self.goes_on(op), set()
+        # A forward pass is taken to save all of its module, which spares following it.
+        is_pass = any(call.function.name == "forward" for call in program.callees(op))
+        is_unseen = is_pass or not program.callees(op)
+        callees = program.callees(op) if goes_on and not is_pass else []
+        for call in (*callees, *self._backward.stashing.get(op, ())):
             for place, stash in self.saved_by(call.function):
-                mapped = self._places.at_caller(place, call) if place else {Place(op)}
-                found |= {Save(each, stash) for each in mapped}
-        if not program.callees(op) and (self._gradients.sinks(op) or self._is_caught(op)):
+                if stash or call in callees:
+                    mapped = places.at_caller(place, call) if place else {Place(op)}
+                    found |= {Save(each, stash) for each in mapped}
+        if is_unseen and (goes_on or self._is_caught(op)):
             found |= {Save(place) for place in self._saved_by_unseen(op)}
         return found
 
-    def _goes_on(self, op: Op, operation: Operation) -> bool:
-        if "s" not in operation.letters and "r" not in operation.letters:
-            return False
-        gradients = self._gradients
-        return bool(gradients.sinks(self._result(op))) and gradients.is_tracked(op)
+    def goes_on(self, op: Op) -> bool:
+        """Whether it makes a graph that may be needed."""
+        gradients, result = self._gradients, self._result(op)
+        if self._backward.is_differentiated(result):
+            return gradients.is_tracked(op)
+        is_used = result.users and gradients.is_graph(op)
+        return bool(is_used) and any(map(self._backward.matters, gradients.sinks(result)))
 
     def _result(self, op: Op) -> Op:
         """What has the operation's graph: its value, or the tensor that it wrote."""
@@ -89,7 +103,12 @@ class Effects:
     def _saved_operands(self, op: Op, operation: Operation) -> list[Op]:
         operands = list(operation.inputs) if "s" in operation.letters else []
         if operation.name == "index":
-            operands = operands[1:]
+            operands = [
+                each
+                for index in operands[1:]
+                for each in (index, *index.args * (index.name == "tuple"))
+                if self._gradients.is_tensor(each)
+            ]
         elif operation.plain_name in _PRODUCTS and len(operands) == 2:
             # Each factor is needed for the other's gradient.
             pairs = (operands, operands[::-1])
@@ -100,7 +119,8 @@ class Effects:
 
     def _is_caught(self, call: Op) -> bool:
         """Whether a forward hook may keep the graph of a call whose result is dropped."""
-        return not call.users and self._program.features.has(Feature.FORWARD_HOOKS)
+        is_dropped = not call.users and not call.method and call.inputs[1:]
+        return bool(is_dropped) and self._program.features.has(Feature.FORWARD_HOOKS)
 
     def _saved_by_unseen(self, call: Op) -> Iterator[Place]:
         program, named = self._program, self._places.named
@@ -108,14 +128,15 @@ class Effects:
         name = callee.name.rpartition(".")[2] if not dotted else dotted.rpartition(".")[2]
         if call.method in _NO_FORWARD or (dotted and "." not in dotted):
             return
-        if dotted.startswith(("torch.nn.", "torch.optim.", "torch.utils.data", "copy.", "tqdm")):
-            if name not in _RUNNING_MODULES:
-                return
-        value = program.known(callee)
-        is_layer = any(isinstance(atom, Layer) for atom in value)
+        is_explicit = name == "forward"  # As in `nn.Linear.forward(self, x)`.
+        is_inert = dotted.startswith(_INERT) or dotted.partition(".")[0] in sys.stdlib_module_names
+        if is_inert and name not in _RUNNING_MODULES and not is_explicit:
+            return
+        value = program.local_value(callee)
+        is_layer = any(isinstance(atom, (Layer, Instance)) for atom in value)
         is_method = call.method and not is_layer and not self._is_child(callee)
         modules = [] if dotted else [call.receiver if is_method else callee]
-        modules += call.inputs[1:] if name in _RUNNING_MODULES else ()
+        modules += call.inputs[1:] if name in _RUNNING_MODULES or is_explicit else ()
         yield from (place.plus(ANY) for module in modules for place in named(module))
         yield from (place for given in call.inputs[1:] for place in named(given))
         if not all(isinstance(a, Layer) and a.name in torch_ops.PLAIN_LAYERS for a in value):
@@ -137,7 +158,8 @@ class Effects:
             freeing += [user] * any(map(gradients.frees, direct))
             if backward := next(filter(gradients.is_backward, sinks), None):
                 strong.append((carrier, user, backward, backward in direct))
-            weak += [(carrier, user, sink) for sink in sinks if not gradients.is_backward(sink)]
+            others = (sink for sink in sinks if not gradients.is_backward(sink))
+            weak += [(carrier, user, sink) for sink in others if self._backward.matters(sink)]
         found = []
         for carrier, user, backward, closes in strong:
             during = before([user], carrier.bit)
@@ -169,14 +191,14 @@ class Effects:
         if not (window.during | window.closing * is_early) & at.bit:
             return False
         gradients, sink = self._gradients, window.sink
-        ends = gradients.ends(sink)
+        ends = self._backward.ends(sink)
         if sink.kind not in STORES:
             return bool(ends)
         stops = bits(
             each
             for end in ends
             if gradients.frees(end)
-            for each in gradients.runs(at.function, end)
+            for each in self._backward.runs(at.function, end)
         )
         is_reached = after(op, stops) & at.bit and (is_early or not stops & at.bit)
         return bool(ends and is_reached)
@@ -184,7 +206,7 @@ class Effects:
     def leaves(self, op: Op, stash: Op | None) -> Iterator[Op | None]:
         """How the graph outlives its function: None by the result, or else by that store."""
         gradients = self._gradients
-        sinks = gradients.sinks(self._result(op))
+        sinks = list(filter(self._backward.matters, gradients.sinks(self._result(op))))
         if stash is None and all(sink.kind in EXITS for sink in sinks):
             yield from [None] * bool(sinks)
             return
@@ -212,7 +234,7 @@ class Effects:
         for op in body.ops:
             for place, stash in self.saves(op):
                 assert place
-                aliases = places.aliases(place)
+                aliases = {place} if place.outlives(function) else places.aliases(place)
                 outer: list[Place | None] = [each for each in aliases if each.outlives(function)]
                 outer += [None] * (not results.isdisjoint(aliases))
                 for keeper in set(self.leaves(op, stash)) if outer else ():
@@ -244,7 +266,7 @@ class Effects:
         return [op.args[1]] if is_in_place and self._works_in_place(op.args[0]) else []
 
     def _works_in_place(self, layer: Op) -> bool:
-        value: Value = self._program.known(layer)
+        value: Value = self._program.local_value(layer)
         atoms = (atom.atom if isinstance(atom, Inside) else atom for atom in value)
         if any(
             isinstance(atom, Layer) and atom.is_varied and "Loss" not in atom.name for atom in atoms

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import names, sites
 from torchmend_codemods.analysis.agreement import Agreement
+from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.construction import Construction
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.gradients import Gradients
@@ -34,8 +35,9 @@ class Analysis:
         program = self.program = Program(project)
         places = self.places = Places(program)
         gradients = self.gradients = Gradients(program)
-        self.effects = Effects(program, places, gradients)
-        self.liveness = Liveness(program, places, gradients, self.effects)
+        backward = Backward(program, gradients)
+        self.effects = Effects(program, places, gradients, backward)
+        self.liveness = Liveness(program, places, gradients, backward, self.effects)
         self.views = Views(program, places, gradients)
         self.dtypes = Agreement(program, places, "dtype")
         self.devices = Agreement(program, places, "device")

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.callgraph import Context, outermost
+from torchmend_codemods.analysis import library, names, torch_ops
+from torchmend_codemods.analysis.callgraph import outermost
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op, uses
-from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, uses
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
-from torchmend_codemods.analysis.values import Is, is_only
+from torchmend_codemods.analysis.values import TENSORS, Inside, Is, is_only
 
 _UNTRACKED = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY, Is.BUFFER})
 _HOLDING = frozenset(
@@ -33,12 +32,8 @@ class Gradients:
         self._is_grad_off = program.operations.is_grad_off
         self._tracked: Solver[tuple[Op, bool], bool] = Solver(self._is_tracked)
         self._sinks: Solver[Op, Op] = Solver(self._find_sinks)
-        self._ends: Solver[Op, Op] = Solver(self._find_ends)
-        self._callers: Solver[Function, Op] = Solver(self._find_callers)
         # The sinks that the value's graph reaches, in its function and in those that it calls.
         self.sinks = self._sinks.ask
-        # For a sink, the backward passes that it leads to, and the returns to callers unseen.
-        self.ends = self._ends.ask
 
     def is_tracked(self, op: Op, by_callers: bool = False) -> bool:
         """Unless `by_callers`, any parameter is."""
@@ -137,7 +132,44 @@ class Gradients:
         if kind is Kind.OPERATOR:
             is_cut = user.name in torch_ops.COMPARISONS or self._is_grad_off(user)
             return set(), [] if is_cut else [user]
+        if kind is Kind.ITEM and user.args[0] is not used and not self.is_tensor(used):
+            return set(), []
         return set(), [user] if kind in _HOLDING or kind is Kind.DEFINE else []
+
+    def is_tensor(self, op: Op) -> bool:
+        """Whether its definition or its name speaks for a tensor."""
+        is_known = op.name == "data" or not self._program.local_value(op).isdisjoint(TENSORS)
+        return is_known or names.suggests_tensor(names.name_of(op))
+
+    def is_graph(self, op: Op) -> bool:
+        """Whether the code gives reason to think that the value is a tracked tensor, or holds one."""
+        return any(map(self._looks_computed, definitions(op))) and self.is_tracked(op)
+
+    def _looks_computed(self, op: Op) -> bool:
+        program = self._program
+        value = program.local_value(op)
+        if self.is_tensor(op) or any(isinstance(a, Inside) and a.atom in TENSORS for a in value):
+            return True
+        if op.kind in (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.COLLECT, Kind.OPERATOR):
+            inputs = op.inputs if op.kind in (Kind.COLLECT, Kind.OPERATOR) else op.args[:1]
+            return any(self._looks_computed(each) for each in inputs if each.kind is not Kind.PHI)
+        if op.kind is Kind.CALL and any(
+            isinstance(atom, Function) and atom.outer and atom.outer.outer and not atom.is_class
+            for atom in value
+        ):
+            return True  # A closure, which may have captured one.
+        if op.kind is not Kind.CALL or Is.UNKNOWN not in value:
+            return False
+        callee, operation = op.args[0], program.operation(op)
+        if operation:
+            return "d" in operation.letters and not operation.aliases
+        is_run = (
+            op.inputs[1:]
+            and callee.kind is not Kind.FREE
+            and names.suggests_model(names.name_of(callee))
+        )
+        is_given = any(map(self.is_tensor, op.inputs[1:])) and not program.symbols.callee(op)
+        return bool(is_run or is_given)
 
     def _stored(self, store: Op, container: Op) -> tuple[set[Op], list[Op]]:
         whole = self.base(outermost(container))
@@ -170,6 +202,12 @@ class Gradients:
         if operation := program.operation(call):
             if "d" not in operation.letters or (self._is_grad_off(call) and not operation.aliases):
                 return set(), []
+            is_subject = used is call.args[0] or used is operation.subject
+            if not is_subject and (
+                (operation.aliases and not operation.writes)
+                or operation.name in torch_ops.REDUCTIONS - {"max", "min", "dot"}
+            ):
+                return set(), []
             if operation.writes and operation.subject and used is not call.args[0]:
                 return self._stored(call, operation.subject)
             return set(), [call]
@@ -178,6 +216,13 @@ class Gradients:
             return set(), []
         found: set[Op] = set()
         callees = program.callees(call) if used is not call.args[0] else []
+        if any(
+            callee.function.name == "forward"
+            and callee.this
+            and program.classes.is_module(callee.function.owner or callee.function)
+            for callee in callees
+        ):
+            callees = []
         for parameter in (each for callee in callees for each in callee.parameters(used)):
             found |= self.sinks(parameter)
         carries = not callees or any(callee.this is call for callee in callees)
@@ -188,37 +233,13 @@ class Gradients:
         return found - returns, [call] if is_carried else []
 
     def _may_differentiate(self, call: Op, used: Op) -> bool:
-        """A callable that was handed in is given the graph, and nothing comes of that here."""
-        is_reporting = call.method.startswith(("log", "add_", "info", "debug", "write", "set_"))
-        return not is_reporting and (used is not call.args[0] or not call.method)
-
-    def _find_ends(self, sink: Op) -> Iterator[Op]:
-        graph, function = self._program.graph, sink.function
-        if sink.kind is Kind.CALL:
-            yield sink
-            return
-        if sink.kind in STORES:
-            arrivals = graph.readers(sink)
-        elif Context.PASS in graph.own_contexts(function):
-            arrivals = []
-            yield sink
-        else:
-            arrivals = [call.op for call in graph.callers(function).calls if call.given is not None]
-            yield from () if arrivals else (sink,)
-        for arrival in arrivals:
-            for further in self.sinks(arrival):
-                yield from self.ends(further)
-
-    @memo
-    def runs(self, function: Function, sink: Op) -> list[Op]:
-        """The operations of a function that are the sink, or call their way to it."""
-        calls = (sink, *self._callers.ask(sink.function))
-        return [op for op in calls if op.function is function]
-
-    def _find_callers(self, function: Function) -> Iterator[Op]:
-        for call in self._program.graph.callers(function).calls:
-            yield call.op
-            yield from self._callers.ask(call.op.function)
+        """A callable that was handed in is given a loss, and nothing comes of that here."""
+        is_reporting = call.method.startswith(
+            ("log", "add", "info", "debug", "write", "set", "update")
+        )
+        if used is call.args[0]:
+            return not call.method and len(call.inputs) == 1
+        return not is_reporting and names.suggests_scalar(names.name_of(used))
 
     def carriers(self, op: Op) -> Iterator[tuple[Op, Op]]:
         """Each value of the function that takes the graph towards a sink, with each such use."""

@@ -171,6 +171,14 @@ class Function:
         """The class of a method."""
         return self.outer if self.outer and self.outer.is_class and not self.is_class else None
 
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The offsets in the file's text of its first line, and of the line after its last."""
+        source, node = self.module.source, self.node
+        if self.outer is None:
+            return 0, len(source.text)
+        return source.line_start(node.lineno), source.line_start(node.end_lineno + 1)
+
     def has_decorator(self, *names: str) -> bool:
         return any(op.name.rpartition(".")[2] in names for op in self.decorators)
 

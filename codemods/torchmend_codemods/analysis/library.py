@@ -132,9 +132,9 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         return _torch_result(dotted, name, call, value)
     if dotted.startswith(("numpy.", "scipy.")):
         if name in _ON_NUMBERS and given:
-            return {
-                Is.NUMBER if a is Is.UNKNOWN else a for a in arithmetic(value(given[0]), NUMBER)
-            }
+            return arithmetic(value(given[0]), NUMBER) - {Is.TENSOR} | (
+                {Is.ARRAY} if not value(given[0]).isdisjoint(TENSORS) else set()
+            )
         is_number = dotted.startswith("numpy.random.") and not given and name[0].islower()
         return {Is.NUMBER if is_number and name != "default_rng" else Is.ARRAY}
     if dotted in NUMBER_FUNCTIONS or dotted.startswith(("math.", "random.uniform")):

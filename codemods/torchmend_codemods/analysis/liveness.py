@@ -11,19 +11,21 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.callgraph import CONSTRUCTORS, Context, outermost
+from torchmend_codemods.analysis.backward import Backward
+from torchmend_codemods.analysis.callgraph import Context, outermost
 from torchmend_codemods.analysis.effects import Effects, Window
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
 from torchmend_codemods.analysis.ir import Function, Kind, Op, after, before, horizon, members
 from torchmend_codemods.analysis.memo import memo
-from torchmend_codemods.analysis.places import Place, Places, overlap
+from torchmend_codemods.analysis.places import Place, Places, in_order, overlap
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
-from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.symbols import position
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM))
+_GIVEN = frozenset((Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
 
 
 class Why(IntEnum):
@@ -40,6 +42,13 @@ class Conflict(NamedTuple):
     file: Module | None = None
 
 
+# A write to a place by an operation, or by any call of a function. The flag says that a backward
+# pass may follow the write before that call is over.
+_Write = tuple[Op | Function, Place, bool]
+# An operation that saves a place, for the graph of its result or for one that a store keeps.
+_Saved = tuple[Op, Place, Op | None]
+
+
 class _Graphs:
     """The graphs that a function's operations make, found up to `reached` so far."""
 
@@ -50,27 +59,29 @@ class _Graphs:
 
 class Liveness:
     def __init__(
-        self, program: Program, places: Places, gradients: Gradients, effects: Effects
+        self,
+        program: Program,
+        places: Places,
+        gradients: Gradients,
+        backward: Backward,
+        effects: Effects,
     ) -> None:
         self._program, self._places = program, places
-        self._gradients, self._effects = gradients, effects
-        self._at_write: Solver[tuple[Op, Place, bool], Conflict] = Solver(self._search_callers)
-        self._after_save: Solver[tuple[Op, Place, Op | None], Conflict] = Solver(
-            self._search_writes
-        )
+        self._gradients, self._backward, self._effects = gradients, backward, effects
+        self._from_write = Search(self._step_from_write)
+        self._from_save = Search(self._step_from_save)
         self._graphs: dict[Function, _Graphs] = {}
 
     def of_write(self, op: Op, target: Op) -> Conflict | None:
         """What speaks against `op` writing to `target` where autograd sees it."""
-        return _first(self._conflicts(op, target))
-
-    def _conflicts(self, op: Op, target: Op) -> Iterator[Conflict]:
+        named = in_order(self._places.named(target))
         has_graphs = self._program.features.has(Feature.GRADIENT_GRAPHS)
-        for place in self._places.named(target):
-            if not place.is_gradient:
-                yield from self._at_write.ask((op, place, False))
-            elif has_graphs and (maker := self._gradient_graph(op)):
-                yield Conflict(Why.PENDING, op, maker)
+        if has_graphs and any(place.is_gradient for place in named):
+            if maker := self._gradient_graph(op):
+                return Conflict(Why.PENDING, op, maker)
+        return self._from_write.nearest(
+            *((op, each, False) for each in named if not each.is_gradient)
+        )
 
     def _gradient_graph(self, write: Op) -> Op | None:
         """An earlier backward pass of the function that gave the gradients a graph of their own."""
@@ -79,54 +90,47 @@ class Liveness:
         is_needed = makers and any(map(is_backward, members(write.function, after(write))))
         return next((op for op in makers if is_needed and after(op) & write.bit), None)
 
-    def _search_callers(self, key: tuple[Op, Place, bool]) -> Iterator[Conflict]:
-        op, place, is_early = key
-        function, graph = op.function, self._program.graph
-        aliases = self._places.aliases(place)
-        if all(alias.is_gradient for alias in aliases):
-            return
-        if saver := self._pending(op, place, is_early):
-            yield Conflict(Why.PENDING, op, saver)
-            return
-        is_new = function.this if function.name in CONSTRUCTORS else None
-        outer = [
-            p
-            for p in aliases
-            if p.outlives(function) and p.root is not is_new and not p.is_gradient
-        ]
+    def _step_from_write(self, write: _Write) -> tuple[Conflict | None, list[_Write]]:
+        at, place, is_early = write
+        graph, places = self._program.graph, self._places
+        if isinstance(at, Function):
+            calls = graph.callers(at).calls
+            pairs = (
+                (call.op, each)
+                for call in calls
+                for each in in_order(places.at_caller(place, call))
+            )
+            return None, [(op, each, is_early) for op, each in pairs if not each.is_gradient]
+        if saver := self._pending(at, place, is_early):
+            return Conflict(Why.PENDING, at, saver), []
+        function, outer = at.function, places.outside(place, at.function)
         if not outer or function.outer is None or function.is_class:
-            return
-        is_pass = Context.PASS in graph.own_contexts(function)
-        is_given = [p for p in outer if p.root is not function.this or not _is_layer(function)]
-        if is_pass and is_given:
-            yield Conflict(Why.GIVEN, op)
-            return
-        callers = None if is_pass else graph.callers(function)
-        if not callers or not callers.calls:
-            saved = (save.place for save in self._effects.saved_by(function) if save.place)
-            if overlap(saved, outer):
-                yield Conflict(Why.REPEATED, op)
-        for file in callers.unreadable if callers else ():
-            if "backward" in file.text:
-                yield Conflict(Why.UNREADABLE, op, file=file)
-        is_early = is_early or bool(self._before_backward(function) & op.bit)
-        for call in callers.calls if callers else ():
-            for each in {p for alias in outer for p in self._places.at_caller(alias, call)}:
-                yield from self._at_write.ask((call.op, each, is_early))
+            return None, []
+        if Context.PASS in graph.own_contexts(function):
+            if any(each.root is not function.this or not _is_layer(function) for each in outer):
+                return Conflict(Why.GIVEN, at), []
+        else:
+            callers = graph.callers(function)
+            if file := next((each for each in callers.unreadable if "backward" in each.text), None):
+                return Conflict(Why.UNREADABLE, at, file=file), []
+            if callers.calls:
+                is_early = is_early or bool(self._before_backward(function) & at.bit)
+                return None, [
+                    (function, each, is_early) for each in in_order({p.coarse for p in outer})
+                ]
+        saved = (save.place for save in self._effects.saved_by(function) if save.place)
+        return Conflict(Why.REPEATED, at) if overlap(saved, outer) else None, []
 
     @memo
     def _before_backward(self, function: Function) -> int:
         """The operations that a backward pass on a graph from outside may follow."""
-        gradients, body = self._gradients, function.body
-        if "backward" not in function.module.text and "grad(" not in function.module.text:
-            return 0
-        loads = (op for op in body.ops if op.kind in (Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
-        if not any(map(gradients.is_backward, body.ops)):
-            loads = (op for op in body.parameters.values() if op is not function.this)
-        passes = {
-            sink for op in loads for sink in gradients.sinks(op) if gradients.is_backward(sink)
-        }
-        return before(op for sink in passes for op in gradients.runs(function, sink))
+        gradients, backward = self._gradients, self._backward
+        given = (op for op in function.body.ops if op.kind in _GIVEN and op is not function.this)
+        sinks = (
+            sink for op in given if backward.is_differentiated(op) for sink in gradients.sinks(op)
+        )
+        passes = set(filter(gradients.is_backward, sinks))
+        return before(op for sink in passes for op in backward.runs(function, sink))
 
     def _pending(self, op: Op, place: Place, is_early: bool) -> Op | None:
         """An operation of the same function whose graph holds the place when `op` runs."""
@@ -141,12 +145,10 @@ class Liveness:
             shared = [each for each in aliases if overlap([each], known)]
             is_same = any(self._is_same_object(saver, op, each.root) for each in shared)
             both_outer = all(any(p.outlives(function) for p in side) for side in (known, aliases))
-            if (is_same or (both_outer and not shared)) and self._effects.is_open(
-                window, saver, op, is_early
-            ):
-                origins = (origin for each in saved for origin in places.origins(each))
-                if is_same or overlap(origins, places.origins(place)):
-                    return saver
+            if both_outer and not shared:
+                is_same = any(places.may_meet(each, place) for each in saved)
+            if is_same and self._effects.is_open(window, saver, op, is_early):
+                return saver
         return None
 
     def _is_same_object(self, saver: Op, writer: Op, root: Op) -> bool:
@@ -170,19 +172,26 @@ class Liveness:
 
     def of_read(self, read: Op) -> Conflict | None:
         """What speaks against an alias sharing the version counter of its source."""
-        return _first(self._conflicts_of_alias(read))
+        return next(filter(None, self._conflicts_of_alias(read)), None)
 
-    def _conflicts_of_alias(self, read: Op) -> Iterator[Conflict]:
+    def _conflicts_of_alias(self, read: Op) -> Iterator[Conflict | None]:
         effects, places = self._effects, self._places
         for alias, user in self._alias_uses(read):
             own = places.named(alias)
             is_callee = bool(self._program.callees(user))
             written = effects.writes(user) if is_callee else ()
             if alias in effects.targets(user) or overlap(written, own):
-                yield from self._conflicts(user, alias)
-            for place, stash in effects.saves(user):
-                if place and not place.is_gradient and overlap([place], own):
-                    yield from self._after_save.ask((user, place, stash))
+                yield self.of_write(user, alias)
+            saves = [
+                (place, stash)
+                for place, stash in effects.saves(user)
+                if place and overlap([place], own)
+            ]
+            for place in in_order({place for place, _ in saves if not place.is_gradient}):
+                stashes = sorted(
+                    {s for p, s in saves if p == place}, key=lambda s: position(s or user)
+                )
+                yield self._from_save.nearest(*((user, place, stash) for stash in stashes))
             owner = user.function.owner
             if user.kind is Kind.RETURN and owner and user.function.name == "forward":
                 if self._program.classes.is_autograd_function(owner):
@@ -204,7 +213,7 @@ class Liveness:
     def _aliases_after(self, alias: Op, user: Op) -> Iterable[Op]:
         program = self._program
         if user.kind in EXITS:
-            return [call.op for call in program.graph.callers(user.function).calls]
+            return [call.op for call in program.graph.callers(user.function, False).calls]
         if user.kind in STORES:
             return self._after_store(alias, user)
         if user.kind in _HOLDING:
@@ -228,7 +237,9 @@ class Liveness:
         if store.kind is Kind.STORE_ITEM:
             if store.args[0] is alias:
                 return [store]
-            if not self._places.named(alias) <= self._places.named(store):
+            if store.args[0].name == "data" or not self._places.named(alias) <= self._places.named(
+                store
+            ):
                 return []  # Copied into a tensor.
             if outermost(store.args[0]).kind is Kind.PARAMETER:
                 return [store]
@@ -246,38 +257,37 @@ class Liveness:
             ]
         return program.graph.readers(store)
 
-    def _search_writes(self, key: tuple[Op, Place, Op | None]) -> Iterator[Conflict]:
-        """The writes to a place that come while the graph of `saver` holds it."""
-        saver, place, stash = key
+    def _step_from_save(self, saved: _Saved) -> tuple[Conflict | None, list[_Saved]]:
+        """Look for a write to the place while the graph holds it, and then follow the graph out."""
+        saver, place, stash = saved
         effects, places, function = self._effects, self._places, saver.function
-        aliases = places.aliases(place)
+        aliases, graph = places.aliases(place), self._program.graph
         for window in effects.windows(saver, stash):
             for op in members(function, window.during):
                 written = {alias for each in effects.writes(op) for alias in places.aliases(each)}
-                shared = [each for each in aliases if overlap([each], written)]
+                shared = [each for each in aliases if overlap([each], written)] if written else []
                 if any(self._is_same_object(saver, op, each.root) for each in shared):
                     if effects.is_open(window, saver, op, False):
-                        yield Conflict(Why.PENDING, op, saver)
-                        return
-        outer = [each for each in aliases if each.outlives(function)]
-        keepers = set(effects.leaves(saver, stash)) if outer else ()
-        graph = self._program.graph
-        if keepers and Context.PASS in graph.own_contexts(function):
-            if overlap(effects.written_by(function), [p for p in outer if p.root is function.this]):
-                yield Conflict(Why.REPEATED, saver)
-        for call in graph.callers(function).calls if keepers else ():
-            for each in {p for alias in outer for p in places.at_caller(alias, call)}:
-                for keeper in keepers:
-                    yield from self._after_save.ask((call.op, each, keeper))
+                        return Conflict(Why.PENDING, op, saver), []
+        outer = in_order({each.coarse for each in places.outside(place, function)})
+        keepers = sorted(set(effects.leaves(saver, stash)), key=lambda op: position(op or saver))
+        if not outer or not keepers:
+            return None, []
+        own = [each for each in outer if each.root is function.this]
+        if Context.PASS in graph.own_contexts(function) and overlap(
+            effects.written_by(function), own
+        ):
+            return Conflict(Why.REPEATED, saver), []
+        return None, [
+            (call.op, each, keeper)
+            for call in graph.callers(function, bool(own)).calls
+            for keeper in keepers
+            if keeper or effects.goes_on(call.op)
+            for alias in outer
+            for each in in_order(places.at_caller(alias, call))
+        ]
 
 
 def _is_layer(function: Function) -> bool:
     """Whether `self` is the module that a pass runs, and not a hook object or a context."""
     return function.name == "forward" and function.this is not None
-
-
-def _first(conflicts: Iterable[Conflict]) -> Conflict | None:
-    def order(each: Conflict) -> tuple[object, ...]:
-        return each.why, position(each.writer), position(each.saver or each.writer), repr(each.file)
-
-    return min(conflicts, key=order, default=None)

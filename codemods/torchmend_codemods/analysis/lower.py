@@ -161,7 +161,7 @@ class _Statements(Expressions):
             self.branch(start)
             for pattern in ast.walk(case.pattern):
                 if name := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
-                    self.bind(name, self.emit(Kind.OPAQUE, pattern, "", (subject,)))
+                    self.bind(name, self.emit(Kind.NARROW, pattern, "", (subject,)))
             if case.guard:
                 self.value(case.guard)
             self.suite(case.body)

@@ -11,31 +11,41 @@ _TENSOR = re.compile(
     r"|mask|scores|outputs|labels|preds?|embedding|embeds)\d*|(?:loss|param|grad|weight|tensor)_\w+"
     r"|(?:output|target|targets|label|inputs?|err[DG]\w*)"
 )
+_ABOUT_TENSORS = re.compile(
+    r"_(?:scaler?|size|names?|fn|func|type|groups?|ids?|idx|dim|shape|decay)$"
+)
 _NUMBER = re.compile(
     r"(?:.*_)?(?:lr|eps(?:ilon)?|tau|decay|momentum|rate|alpha|beta\d?|gamma|polyak|rho|m|wd"
-    r"|step_?size|clip\w*|clamp\w*|limit|bound|threshold|std|sigma|correction\d?|power)"
+    r"|step_?size|clip\w*|clamp\w*|limit|bound|threshold|std|sigma|scale|correction\d?|power)"
 )
 _OPTIONS = re.compile(r"(?:.*_)?(?:args|cfg|config|conf|opts?|options|hparams|flags)", re.I)
 _SCALAR = re.compile(r"(?:.*_)?(?:loss|cost|err(?:or|[DG])?|nll|kld?|acc)(?:_.*|\d*|[A-Z].*)", re.I)
+_MODEL = re.compile(
+    r"self|.*(?:model|module|net(?:work)?\w{0,2}|layer|block|cell|coder|head|rnn|lstm|gru|critic|actor"
+    r"|policy|generator|discriminator|criterion|teacher|student|forward\w*|loss\w*)|[DG]",
+    re.I,
+)
 _DEVICE = re.compile(r"device|^dev$|cuda|cpu|gpu|rank", re.I)
 _DTYPE = re.compile(r"type|precision|Tensor$")
 _ELSEWHERE = re.compile(r"offload|cpu|pin(?:ned)?_|host|fp16|fp32|half", re.I)
 
 
 def name_of(op: Op) -> str:
-    """The variable, attribute or key that an expression ends in."""
+    """The attribute or key that an expression ends in, or its variable, or else what it calls."""
     op = identity(op)
-    if op.kind is Kind.CALL:
-        return op.args[0].name
-    if op.kind is Kind.ITEM and not op.name.isidentifier():
-        return name_of(op.args[0])
-    if op.kind in (Kind.ATTRIBUTE, Kind.ITEM, Kind.FREE, Kind.PARAMETER, Kind.CONSTANT):
+    if op.kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER, Kind.CONSTANT):
         return op.name
-    return next(iter(op.function.body.variables.get(op, ())), "")
+    if op.kind is Kind.ITEM and op.name.isidentifier():
+        return op.name
+    if variables := op.function.body.variables.get(op):
+        return variables[0]
+    if op.kind is Kind.ITEM:
+        return name_of(op.args[0])
+    return op.args[0].name if op.kind is Kind.CALL else ""
 
 
 def suggests_tensor(name: str) -> bool:
-    return bool(_TENSOR.fullmatch(name))
+    return bool(_TENSOR.fullmatch(name)) and not _ABOUT_TENSORS.search(name)
 
 
 def suggests_number(name: str) -> bool:
@@ -48,6 +58,10 @@ def suggests_options(name: str) -> bool:
 
 def suggests_scalar(name: str) -> bool:
     return bool(_SCALAR.fullmatch(name))
+
+
+def suggests_model(name: str) -> bool:
+    return bool(_MODEL.fullmatch(name))
 
 
 def suggests_device(name: str) -> bool:

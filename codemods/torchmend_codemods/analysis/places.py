@@ -7,19 +7,23 @@ that made the object. A container is one with its items, and a view is one with 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis import library, names, torch_ops
+from torchmend_codemods.analysis.callgraph import CONSTRUCTORS, Call
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only
+from torchmend_codemods.analysis.symbols import position
+from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, Layer, is_only
 
 GRAD = "grad"
-_HEIGHT = 4  # A longer path ends in ANY, which gives the lattice a finite height.
+_HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite height.
 _INSIDE = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | {"state_dict", "get_parameter"}
 _HANDING_ON = library.COLLECTING | library.JOINING | {"next", "copy.copy", "typing.cast"}
+_HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
+_PLAIN = frozenset({Is.NUMBER, Is.TEXT})
 _UNITING = frozenset((Kind.PHI, Kind.COLLECT))
 _FIRST = frozenset((Kind.NARROW, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK))
 
@@ -41,6 +45,15 @@ class Place(NamedTuple):
     def is_gradient(self) -> bool:
         return self.path[-1:] == (GRAD,)
 
+    @property
+    def coarse(self) -> Place:
+        """All that lies behind the first attribute. Callers need no more, and there are fewer."""
+        return (
+            self
+            if self.is_gradient or len(self.path) < 2
+            else Place(self.root, (self.path[0], ANY))
+        )
+
     def overlaps(self, other: Place) -> bool:
         if self.root is not other.root or self.is_gradient != other.is_gradient:
             return False
@@ -52,8 +65,14 @@ class Place(NamedTuple):
         return len(self.path) == len(other.path)
 
     def outlives(self, function: Function) -> bool:
-        """Whether the object was there before the function was called."""
-        return self.root.function is not function or self.root.kind is Kind.PARAMETER
+        """Whether it belongs to a parameter of the function, or to a variable that the function sees."""
+        home = self.root.function
+        if home is function:
+            return self.root.kind is Kind.PARAMETER
+        scope = function.outer
+        while scope and scope is not home:
+            scope = scope.outer
+        return scope is not None or home.outer is None
 
 
 def overlap(first: Iterable[Place], second: Iterable[Place]) -> bool:
@@ -63,12 +82,17 @@ def overlap(first: Iterable[Place], second: Iterable[Place]) -> bool:
     return any(place.overlaps(other) for place in first for other in by_root.get(place.root, ()))
 
 
+def in_order(places: Iterable[Place]) -> list[Place]:
+    return sorted(places, key=lambda place: (position(place.root), place.path))
+
+
 class Places:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._named: Solver[Op, Place] = Solver(self._name)
         self._aliases: Solver[Place, Place] = Solver(self._alias)
         self._origins: Solver[Place, Place] = Solver(self._origin)
+        self._meetings: Solver[tuple[Place, Place], bool] = Solver(self._meet)
         # The places that the expression spells.
         self.named = self._named.ask
         # With those, the other names that the function has for the same thing.
@@ -78,6 +102,19 @@ class Places:
 
     def of(self, op: Op, *steps: str) -> set[Place]:
         return {alias for place in self.named(op) for alias in self.aliases(place.plus(*steps))}
+
+    def outside(self, place: Place, function: Function) -> list[Place]:
+        """The names of a place by which callers of the function know it."""
+        new = function.this if function.name in CONSTRUCTORS else None
+        found = (
+            each for each in self.aliases(place) if each.root is not new and not each.is_gradient
+        )
+        is_global = place.root.function.outer is None
+        return [
+            each
+            for each in found
+            if each.outlives(function) and (is_global or each.root.function.outer)
+        ]
 
     def at_caller(self, place: Place, call: Call) -> set[Place]:
         """What a place of the function that is called means where `call` is."""
@@ -91,8 +128,11 @@ class Places:
         if call.given is not None and place.root.name != ANY:
             return set()
         # Some argument of the call, or something inside one.
-        given = {each for op in call.op.inputs[1:] for each in self.named(op)}
-        inner = {each.plus(ANY, *place.path) for each in given}
+        is_tensor = self._program.may_be_tensor
+        passed = (op for op in call.op.inputs[1:] if self._has_parameters(op) or is_tensor(op))
+        likely = (op for op in passed if not names.suggests_options(names.name_of(op)))
+        given = {each for op in likely for each in self.named(op)}
+        inner = {each.plus(ANY, *place.path) for each in given if place.path}
         return inner | {each.plus(*place.path) for each in given}
 
     def _name(self, op: Op) -> Iterable[Place]:
@@ -110,11 +150,13 @@ class Places:
             if op in symbols and kind is Kind.ATTRIBUTE:
                 found |= self._attribute(op.args[0], op.name)
             return found
-        if kind is Kind.CONSTANT or kind is Kind.OPAQUE:
+        if kind is Kind.CONSTANT or kind is Kind.OPAQUE or kind is Kind.DEFINE:
             return ()
         return self._made(op)
 
     def _attribute(self, owner: Op, name: str) -> set[Place]:
+        if names.suggests_options(name):
+            return set()
         found = set(self.named(owner))
         if name in torch_ops.VIEW_ATTRIBUTES and self._program.may_be_tensor(owner):
             return found
@@ -199,31 +241,68 @@ class Places:
         for call in self._program.callees(this):
             if call.function is method:
                 return self.at_caller(place, call)
-        return [place] if place.outlives(method) else []
+        return [place] if place.root.kind is Kind.PARAMETER or place.outlives(method) else []
 
     def _returned(self, place: Place) -> Iterator[Place]:
         call, path = place
         is_built = False
-        for callee in self._program.callees(call):
+        is_plain = is_only(self._program.local_value(call), _PLAIN)
+        for callee in () if is_plain else self._program.callees(call):
             is_built = is_built or callee.this is call
             for leaving in callee.function.body.exits:
                 for result in self.named(leaving.args[0]) if leaving.args else ():
                     for alias in self.aliases(result.plus(*path)):
-                        yield from self.at_caller(alias, callee)
+                        is_known = alias.outlives(callee.function)
+                        yield from self.at_caller(alias, callee) if is_known else ()
         if not path or place == Place(call, (GRAD,)) or "deepcopy" in call.args[0].name:
             return
         if self._program.callees(call) and not (is_built and self._is_inherited(call, path[0])):
             return
+        if path[0] not in _HELD and not names.suggests_model(path[0]):
+            if not self._program.symbols.callee(call).startswith("torch."):
+                return
         # An object that something unseen made may hold whatever that was given.
         is_layer = any(not isinstance(a, Is) for a in self._program.local_value(call.args[0]))
         given = [*call.inputs[1:], *([call.receiver] if call.method and not is_layer else [])]
-        for held in (each for op in given for each in self.named(op)):
-            for whole in (held, held.plus(ANY)):
-                yield whole.plus(GRAD) if place.is_gradient else whole
+        for held in (each for op in filter(self._has_parameters, given) for each in self.named(op)):
+            yield held.plus(ANY, GRAD) if place.is_gradient else held.plus(ANY)
+            yield from [held] * (path[0] == "param_groups" or path == (ANY,))
+
+    def _has_parameters(self, op: Op) -> bool:
+        """Whether it is a module, an optimizer or a list of parameters, by definition or by name."""
+        for atom in self._program.local_value(op):
+            while isinstance(atom, Inside):
+                atom = atom.atom
+            if atom is Is.PARAMETER or atom is Is.MODULE or isinstance(atom, Layer):
+                return True
+            if isinstance(atom, Instance) and self._program.classes.is_module(atom.cls):
+                return True
+            if atom is Is.TENSOR and op.kind is Kind.COLLECT:
+                return True
+        name = names.name_of(op)
+        return names.suggests_model(name) or name.endswith(("params", "parameters", "optimizer"))
 
     def _is_inherited(self, call: Op, name: str) -> bool:
         classes = (a.cls for a in self._program.local_value(call) if isinstance(a, Instance))
         return name == ANY or not all(self._program.classes.stores(cls, name) for cls in classes)
+
+    def may_meet(self, first: Place, second: Place) -> bool:
+        """Whether some caller passes one object for what the two places of parameters name."""
+        return bool(self._meetings.ask((first, second)))
+
+    def _meet(self, pair: tuple[Place, Place]) -> Iterable[bool]:
+        first, second = map(self.aliases, pair)
+        if overlap(first, second):
+            return (True,)
+        for one, other in product(
+            *([p for p in side if p.root.kind is Kind.PARAMETER] for side in (first, second))
+        ):
+            if one.root.function is other.root.function and one.root is not other.root:
+                for call in self._program.graph.callers(one.root.function, False).calls:
+                    pairs = product(self.at_caller(one, call), self.at_caller(other, call))
+                    if any(map(self._meetings.ask, pairs)):
+                        return (True,)
+        return ()
 
     def _origin(self, place: Place) -> Iterator[Place]:
         for alias in self.aliases(place):

@@ -27,7 +27,7 @@ class Program:
         self.graph = CallGraph(project, self.symbols, self.classes, local)
         # What an operation holds by the code around it, and by that and its callers.
         self.local_value = local.value
-        self.value = Types(*parts, self.graph.arguments).value
+        self.value = Types(*parts, (local, self.graph.arguments)).value
 
     def known(self, op: Op) -> Value:
         """What it is, asking callers only where the code around it leaves that open."""
@@ -57,4 +57,4 @@ class Program:
         """The functions of the project that a call runs."""
         if op.kind is not Kind.CALL or self.symbols.callee(op) or self.operation(op):
             return []
-        return self.graph.callees(op, self.known(op.args[0]))
+        return self.graph.callees(op, self.local_value(op.args[0]))

@@ -90,14 +90,22 @@ class Module:
         return [function for function, _ in found]
 
     def offsets(self, word: str, start: int = 0, end: int | None = None) -> Iterator[int]:
-        """Where the text has the word, whole."""
+        """Where the text has the word, whole, other than in a comment or an example."""
         text, at, size = self.text, start - 1, len(word)
         while (at := text.find(word, at + 1, end)) >= 0:
             if (
                 text[at - 1 : at] not in _IN_WORDS
                 and text[at + size : at + size + 1] not in _IN_WORDS
             ):
-                yield at
+                start_of_line = text.rfind("\n", max(at - 200, 0), at) + 1
+                if not start_of_line or not text[start_of_line:at].lstrip().startswith(
+                    ("#", ">>> ")
+                ):
+                    yield at
+
+    def is_constructing(self, offset: int) -> bool:
+        """Whether the last `def` before the offset is that of an `__init__`."""
+        return self.text.startswith("def __init__(", max(self.text.rfind("def ", 0, offset), 0))
 
     def named(self, name: str, offsets: Iterable[int] | None = None) -> Iterator[Op]:
         """The operations of that name, in the functions that mention it, or do so at `offsets`."""
@@ -180,6 +188,11 @@ class Project:
         _, subclasses, files = self._classes
         names = sorted(_closure({name}, subclasses))
         return [(each, file) for each in names for file in sorted(files.get(each, ()), key=repr)]
+
+    def may_inherit(self, name: str, ancestor: str) -> bool:
+        """False only for the name of a class that is neither the ancestor nor below it."""
+        bases, _, files = self._classes
+        return name not in files or ancestor in _closure({name}, bases)
 
     def family_files(self, name: str) -> set[Module]:
         """The files in which `self` may be an instance of a class of that name."""

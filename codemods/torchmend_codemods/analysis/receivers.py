@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
@@ -11,6 +12,8 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_open, item
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
+_BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
+_STORED = re.compile(r"""\s*=[^=]|["'],|\s*:|, [\w., ]+ = """)
 _MEMBERS = torch_ops.words(
     "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "
     "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
@@ -34,10 +37,12 @@ class Receivers:
         cls = program.classes.class_of_self(op)
         if cls:
             return Receiver.TENSOR if program.classes.is_tensor(cls) else Receiver.OTHER
-        if program.symbols.dotted(op) or names.suggests_options(names.name_of(op)):
+        steps = [names.name_of(op), *(step for step in key(op) if isinstance(step, str))]
+        is_option = any(map(names.suggests_options, steps)) and not names.suggests_tensor(steps[0])
+        if program.symbols.dotted(op) or is_option:
             return Receiver.OTHER
         value = program.value(op)
-        if is_open(value):
+        if is_open(value) and value.isdisjoint(TENSORS):
             value |= self._by_attribute_name(op)
         has_tensors = not value.isdisjoint(TENSORS)
         if self._has_own_data(value):
@@ -79,12 +84,11 @@ class Receivers:
         program, found = self._program, []
         for file, offsets in program.classes.mentions(name, cls):
             text = file.text
-            stores = [
-                at
-                for at in offsets
-                if text[at + len(name) : at + len(name) + 3].lstrip()[:1] in "=:,\"'"
-            ]
-            for op in file.named(name, stores):
+            stores = [at for at in offsets if _STORED.match(text, at + len(name))]
+            # The text says enough of what torch.nn builds, and thousands of layers may do that.
+            plain = {at: m[1] for at in stores if (m := _BUILT.match(text, at + len(name)))}
+            found += [frozenset({Is.PARAMETER}) for built in plain.values() if built == "Parameter"]
+            for op in file.named(name, set(stores).difference(plain)):
                 if op.kind is Kind.STORE_ATTRIBUTE:
                     found.append(program.local_value(op.args[1]))
         return frozenset().union(*found)

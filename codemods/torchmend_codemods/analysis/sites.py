@@ -105,7 +105,7 @@ def classify(op: Op, program: Program) -> Site:
         steps.append(current := user)
     if isinstance(op.statement, ast.AugAssign) and op.statement.target is op.node and not writes:
         return Site(op, Form.ASSIGNMENT)  # `@=`, which is not in place.
-    member = op.users[0] if len(op.users) == 1 and op.users[0].args[0] is op else None
+    member = op.users[0] if len(op.users) == 1 and op in op.users[0].args[:1] else None
     is_statement = isinstance(op.statement, ast.Expr) and op.statement.value is current.node
     if (
         member

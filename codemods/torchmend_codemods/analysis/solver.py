@@ -8,7 +8,8 @@ absence of something only if that answer comes from another solver, whose answer
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
@@ -93,3 +94,31 @@ class Solver(Generic[Key, Fact]):
         if not cell.is_queued:
             cell.is_queued = True
             self._worklist.append(cell)
+
+
+Found = TypeVar("Found")
+
+
+class Search(Generic[Key, Found]):
+    """Finds the nearest key at which `step` finds something; elsewhere it gives the next keys.
+
+    It ends only with a find, or when no key is left. Each step is taken once for all searches.
+    """
+
+    def __init__(self, step: Callable[[Key], tuple[Found | None, Sequence[Key]]]) -> None:
+        self._step = cache(step)
+        self._leads_nowhere: set[Key] = set()
+
+    def nearest(self, *starts: Key) -> Found | None:
+        queue = [key for key in dict.fromkeys(starts) if key not in self._leads_nowhere]
+        seen = set(queue)
+        for key in queue:
+            found, following = self._step(key)
+            if found is not None:
+                return found
+            for each in following:
+                if each not in seen and each not in self._leads_nowhere:
+                    seen.add(each)
+                    queue.append(each)
+        self._leads_nowhere |= seen
+        return None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 
-from torchmend_codemods.analysis.ir import Function, Kind, Op
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.solver import Solver
 
@@ -14,6 +17,8 @@ from torchmend_codemods.analysis.solver import Solver
 Symbol = Op | Module | str
 
 _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
+_LAST_WORD = re.compile(r"(\w+)\.$")
+_IMPORT = re.compile(r"from +([\w.]+) +import *(?:\([^)]*|(?:[^\n]|\\\r?\n)*)\Z")
 _REFERENCES = frozenset((Kind.FREE, Kind.IMPORT, Kind.ATTRIBUTE, Kind.PHI))
 # What `from ... import *` usually brings, where its source is out of sight.
 _CONVENTIONAL = {
@@ -61,9 +66,9 @@ class Symbols:
                 if isinstance(owner, str):
                     is_short = owner.count(".") < 8  # `x = x.parent` in a loop has no end.
                     yield f"{owner}.{op.name}" if is_short else owner
-                elif isinstance(owner, Module):
+                elif isinstance(owner, Module) and op.name != ANY:
                     yield from self._member(owner, op.name) or [op]
-                elif owner.kind is not Kind.CONSTANT:
+                elif isinstance(owner, Module) or owner.kind is not Kind.CONSTANT:
                     yield op
 
     def _all(self, ops: Iterable[Op]) -> list[Symbol]:
@@ -75,7 +80,7 @@ class Symbols:
             return self._all(bound)
         stars = op.function.module.top.body.bindings.get("*", ())
         outside = [each.name[:-1] for each in stars if each.name.startswith("torch.")]
-        is_builtin = op.name in sys.modules["builtins"].__dict__
+        is_builtin = op.name in vars(builtins)
         if outside and not is_builtin and op.name not in _CONVENTIONAL:
             return [outside[-1] + op.name]
         return [_CONVENTIONAL.get(op.name, op.name)]
@@ -97,10 +102,27 @@ class Symbols:
         module, name = key
         bindings = module.top.body.bindings
         yield from bindings.get(name, ())
-        if name not in bindings and "*" in bindings and self._project.mentioning(name):
-            for star in bindings["*"]:
-                if source := self._locate(_package(star.name), module):
-                    yield from self._exported.ask((source, name))
+        if name in bindings or "*" not in bindings or name in vars(builtins):
+            return
+        files = self._binding_files(name)
+        for star in bindings["*"]:
+            source = self._locate(_package(star.name), module)
+            folder = source.path.removesuffix("__init__.py") if source else ""
+            passes_on = (
+                source
+                and folder == source.path
+                and any(w in source.text for w in ("import *", name))
+            )
+            if source and (passes_on or any(path.startswith(folder) for path in files)):
+                yield from self._exported.ask((source, name))
+
+    @memo
+    def _binding_files(self, name: str) -> list[str]:
+        """The files that may define the name; if none does, those that may import it."""
+        files = self._project.mentioning(name)
+        marks = (f"def {name}(", f"class {name}(", f"class {name}:", f"\n{name} =")
+        defining = [file for file in files if any(mark in file.text for mark in marks)]
+        return [file.path for file in defining or files]
 
     def _locate(self, name: str, importer: Module) -> Module | None:
         is_library = name.partition(".")[0] in _LIBRARIES
@@ -135,8 +157,12 @@ class Symbols:
     def loads(self, op: Op) -> Iterator[Op]:
         """Where inner functions and other files read a variable that is bound to `op`."""
         function = op.function
+        if function.is_class or (function.outer and not function.body.defined):
+            return
         for name in function.body.variables.get(op, ()):
-            for load in function.module.named(name):
+            for load in function.module.named(
+                name, function.module.offsets(name, *function.extent)
+            ):
                 if load.kind is Kind.FREE and op in self.bindings(load):
                     yield load
             if function.outer is None:
@@ -150,17 +176,24 @@ class Symbols:
                     yield load
 
     def importers(self, module: Module, name: str) -> list[Module]:
-        """The other files that mention the name, and can import it from the module."""
+        """The other files that can take the name from the module, judged by their text."""
         mentions = [file for file in self._project.mentioning(name) if file is not module]
-        sources, found = [module], set()
+        sources, found = [module], []
         for source in sources if mentions else ():
-            inside = os.path.dirname(source.path) if source.path.endswith("__init__.py") else "\0"
-            found |= {file for file in mentions if file.path.startswith(inside)}
-            for file in self._project.mentioning(source.stem):
-                found.add(file)
-                if f"{source.stem} import *" in file.text and file not in sources:
-                    sources.append(file)
-        return [file for file in mentions if file in found]
+            for file in self._star_importers(source):
+                sources += [file] * (file not in sources)
+        stems = {source.stem for source in sources}
+        for file in mentions:
+            if (file in sources and f"def {name}(" not in file.text) or _may_take(
+                file, name, stems
+            ):
+                found.append(file)
+        return found
+
+    @memo
+    def _star_importers(self, module: Module) -> list[Module]:
+        statement = f"{module.stem} import *"
+        return [file for file in self._project.mentioning(module.stem) if statement in file.text]
 
     def functions(self, op: Op) -> list[Function]:
         """The functions and classes that a name stands for."""
@@ -171,6 +204,20 @@ class Symbols:
 def position(op: Op) -> tuple[str, int, int]:
     """An order that is the same in every run."""
     return op.function.module.name, op.line, op.index
+
+
+def _may_take(file: Module, name: str, stems: set[str]) -> bool:
+    """Whether the file imports the name from a module of one of these stems, or reads it off one."""
+    text = file.text
+    for at in file.offsets(name):
+        if text[at - 1] == ".":
+            owner = _LAST_WORD.search(text, max(at - 80, 0), at)
+            if owner and any(stem == owner[1] or f"{stem} as {owner[1]}" in text for stem in stems):
+                return True
+        elif statement := _IMPORT.match(text, max(text.rfind("from ", 0, at), 0), at):
+            if statement[1].endswith(".") or statement[1].rpartition(".")[2] in stems:
+                return True
+    return False
 
 
 def _package(name: str) -> str:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable, Iterator
 
-from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, uses
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, uses
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
@@ -34,6 +34,7 @@ from torchmend_codemods.analysis.values import (
     Value,
     arithmetic,
     holding,
+    is_only,
     item,
 )
 
@@ -48,6 +49,9 @@ _OPAQUE: dict[str, Atom] = {
     "slice": Is.NUMBER,
     "exception": Is.RECORD,
 }
+_COMPUTED = frozenset((Kind.CALL, Kind.OPERATOR))
+_SETTLED = frozenset({Is.NUMBER, Is.TEXT})
+_ON_ARRAYS = torch_ops.words("reshape astype copy flatten randn normal standard_normal uniform")
 _SEQUENCES = torch_ops.words("List list Sequence Iterable Iterator Tuple tuple Set set Dict dict")
 
 
@@ -58,22 +62,28 @@ class Types:
         classes: Classes,
         features: Features,
         operations: Operations,
-        arguments: Arguments | None = None,
+        callers: tuple[Types, Arguments] | None = None,
     ) -> None:
         self._symbols, self._classes, self._features = symbols, classes, features
-        self._operations, self._arguments = operations, arguments
+        self._operations = operations
+        self._local, self._arguments = callers or (self, None)
         self._solver: Solver[Op | Function | tuple[Function, str], Atom] = Solver(self._answer)
         self.value: Callable[[Op], Value] = self._solver.ask
 
     def _answer(self, key: Op | Function | tuple[Function, str]) -> Iterable[Atom]:
         if isinstance(key, Op):
             return self._of_op(key)
-        return self._result(key) if isinstance(key, Function) else self._field(*key)
+        if not isinstance(key, Function):
+            return self._field(*key)
+        # A result does not depend on what other callers pass, or every helper would mix them up.
+        return self._result(key) if self._local is self else self._local._solver.ask(key)
 
     def _of_op(self, op: Op) -> Iterable[Atom]:
         kind, value = op.kind, self.value
         if kind is Kind.ATTRIBUTE:
             return self._attribute(op)
+        if self._local is not self and kind in _COMPUTED and not self._depends_on_callers(op):
+            return self._local.value(op)
         if kind is Kind.CALL:
             return {*self._call(op), *self._given_traits(op)}
         if kind is Kind.PARAMETER:
@@ -90,11 +100,20 @@ class Types:
             return item(value(op.args[0]), op.name or ANY)
         if kind is Kind.OPERATOR:
             found = arithmetic(value(op.args[0]), value(op.args[-1]))
+            # A class of the project may overload the operator.
+            own = {atom for atom in value(op.args[0]) if isinstance(atom, Instance)}
+            found |= (
+                own if any(self._classes.member(a.cls, f"__{op.name}__") for a in own) else set()
+            )
             is_mask = op.name in torch_ops.COMPARISONS and Is.TENSOR in found
             return found - {Is.FOREIGN} | {Is.INTEGER} if is_mask else found
         if kind is Kind.COLLECT:
             keys = [str(n) if op.name == "tuple" else ANY for n in range(len(op.args))]
-            pairs = (*zip(keys, op.args, strict=True), *op.keywords.items())
+            # The keys of a table, as opposed to those of a record, tell its items apart no further.
+            keyed = [
+                (key if len(op.keywords) < 12 else ANY, part) for key, part in op.keywords.items()
+            ]
+            pairs = (*zip(keys, op.args, strict=True), *keyed)
             return {Is.CONTAINER}.union(*(holding(value(part), key) for key, part in pairs))
         if kind is Kind.STORE_ITEM:
             return value(op.args[0]) | self._stored_item(op, value(op.args[0]))
@@ -103,6 +122,11 @@ class Types:
         if kind is Kind.NARROW:
             return self._narrowed(op)
         return (_OPAQUE.get(op.name, Is.UNKNOWN) if kind is Kind.OPAQUE else Is.UNKNOWN,)
+
+    def _depends_on_callers(self, op: Op) -> bool:
+        """False for a number or a text, and for a new tensor: only its traits could change."""
+        value = self._local.value(op)
+        return not is_only(value, _SETTLED)
 
     def _stored_item(self, store: Op, container: Value) -> set[Atom]:
         is_container = Is.CONTAINER in container or Is.UNKNOWN in container
@@ -135,6 +159,8 @@ class Types:
     def _narrowed(self, op: Op) -> Iterable[Atom]:
         given = self.value(op.args[0])
         if len(op.args) == 1:
+            if isinstance(op.node, ast.pattern):
+                return given
             return self._annotation(op.node, op.function) | given - UNKNOWN or given
         found: set[Atom] = set(given & TRAITS)
         classes = self.value(op.args[1])
@@ -191,7 +217,11 @@ class Types:
         declared = self._annotation(op.node.annotation, function)
         default = function.defaults.get(op.name)
         found = set(declared | self.value(default) if default else declared)
-        given = list(self._arguments(op)) if self._arguments else []
+        owner = function.owner
+        if owner and function.name == "backward" and self._classes.is_autograd_function(owner):
+            return found | TENSOR
+        is_asked = self._arguments and not names.suggests_options(op.name)
+        given = list(self._arguments(op)) if self._arguments and is_asked else []
         for argument in given or [None]:
             passed = self.value(argument) if argument else UNKNOWN
             found |= passed - UNKNOWN if declared else passed
@@ -210,6 +240,11 @@ class Types:
         if op not in self._symbols.resolve(op):
             return self._named(op)
         name, owner = op.name, self.value(op.args[0])
+        if name == ANY:
+            # A computed name that is always a parameter's or a buffer's.
+            spelled = [_conventional(each) for each in _strings(op.args[1])]
+            if spelled and UNKNOWN not in spelled:
+                return (owner & TRAITS).union(*spelled)
         found: set[Atom] = set()
         if self._symbols.callee(op.args[0]) == "super":
             return self._inherited(op)
@@ -250,7 +285,12 @@ class Types:
     def _field(self, cls: Function, name: str) -> Iterable[Atom]:
         """What an attribute of an instance may hold."""
         if name == ANY:
-            return {Is.UNKNOWN, *self._traits_inside(cls)}
+            is_local = self._local is self
+            return (
+                {Is.UNKNOWN, *self._traits_inside(cls)}
+                if is_local
+                else self._local._solver.ask((cls, ANY))
+            )
         found: set[Atom] = set()
         for member in self._classes.member(cls, name):
             method = member.function.body.defined.get(member)
@@ -262,7 +302,8 @@ class Types:
                 found.add(Method(method, cls))
         for access in self._classes.fields(cls, name):
             if access.kind is Kind.STORE_ATTRIBUTE:
-                stored = self.value(access.args[1])
+                is_given = any(op.kind is Kind.PARAMETER for op in definitions(access.args[1]))
+                stored = (self if is_given else self._local).value(access.args[1])
                 is_buffer = (
                     getattr(getattr(access.node, "func", None), "attr", "") == "register_buffer"
                 )
@@ -270,7 +311,7 @@ class Types:
                 continue
             for user, used in uses(access):
                 if user.kind is Kind.STORE_ITEM and user.args[0] is used:
-                    found |= self._stored_item(user, self.value(used))
+                    found |= self._local._stored_item(user, self._local.value(used))
         if not self._defines(cls, name) and not self._classes.is_tensor(cls):
             found |= _conventional(name)
         return found
@@ -299,7 +340,8 @@ class Types:
             yielded = (op.args[0] for op in exits if op.kind is Kind.YIELD and op.args)
             return holding(NOTHING.union(*map(self.value, yielded)))
         declared = self._annotation(getattr(function.node, "returns", None), function)
-        found = NOTHING.union(*(self.value(op.args[0]) for op in exits))
+        results = (op.args[0] for op in exits if not _handed_back(op.args[0], only=True))
+        found = NOTHING.union(*map(self.value, results))
         return declared | found - UNKNOWN if declared else found if exits else UNKNOWN
 
     def _call(self, call: Op) -> Iterator[Atom]:
@@ -310,7 +352,12 @@ class Types:
             return
         if call.method and not dotted:
             yield from self._method_result(call)
-        for atom in self.value(call.args[0]):
+        # Callers are asked what a parameter is that gets called, but not how that was built.
+        is_given = identity(call.receiver if call.method else call.args[0]).kind is Kind.PARAMETER
+        is_given = is_given and call.function.name != "__init__"
+        for atom in (self if is_given or call.method in _ON_ARRAYS else self._local).value(
+            call.args[0]
+        ):
             if isinstance(atom, Outside):
                 yield from library.outside_result(atom.name, call, self.value)
                 yield from self._made_in(call)
@@ -318,7 +365,9 @@ class Types:
                 yield from self._instance(atom)
                 yield from self._made_in(call)
             elif isinstance(atom, (Function, Method)):
-                yield from self._solver.ask(atom.function if isinstance(atom, Method) else atom)
+                function = atom.function if isinstance(atom, Method) else atom
+                yield from self._solver.ask(function)
+                yield from self._passed_through(call, function, isinstance(atom, Method))
             elif isinstance(atom, Instance):
                 methods = self.entries(atom.cls)
                 yield from NOTHING.union(*map(self._solver.ask, methods)) if methods else UNKNOWN
@@ -331,6 +380,15 @@ class Types:
                 yield Is.UNKNOWN
             elif atom is Is.RECORD:
                 yield atom
+
+    def _passed_through(self, call: Op, function: Function, is_bound: bool) -> Iterator[Atom]:
+        """The arguments that a function returns as they are."""
+        order = list(function.body.parameters)[is_bound:]
+        for leaving in function.body.exits if not function.is_generator else ():
+            for parameter in _handed_back(leaving.args[0]):
+                at = order.index(parameter.name) if parameter.name in order else -1
+                given = call.argument(at, parameter.name)
+                yield from self.value(given) if given else UNKNOWN
 
     def entries(self, cls: Function) -> list[Function]:
         """The methods that calling an instance runs."""
@@ -350,6 +408,9 @@ class Types:
                 yield from NOTHING.union(*map(self._solver.ask, forwards)) or UNKNOWN
             elif atom in TENSORS:
                 yield from library.operation_result(operation, self.value) if operation else UNKNOWN
+                if name == "as_subclass" and call.args[1:]:
+                    classes = (a for a in self.value(call.args[1]) if isinstance(a, Function))
+                    yield from NOTHING.union(*map(self._instance, classes))
             elif atom is Is.CONTAINER or atom is Is.TEXT:
                 yield from self._container_result(call, owner)
             elif atom is Is.RECORD:
@@ -420,10 +481,26 @@ _TENSORS_ONLY = torch_ops.NEW | torch_ops.words(
 )
 
 
+def _handed_back(result: Op, only: bool = False) -> list[Op]:
+    """The parameters that a result may be. With `only`, none unless it can be nothing else."""
+    found = definitions(result)
+    if not only:
+        moved = (op.receiver for op in found if op.method in torch_ops.GIVES_SAME_MODULE)
+        found = found + [each for op in moved for each in definitions(op)]
+    given = [op for op in found if op.kind is Kind.PARAMETER and op is not op.function.this]
+    return given if not only or (given == found and result.kind is Kind.PARAMETER) else []
+
+
 def _name_in(node: ast.AST | None) -> str:
     if isinstance(node, ast.Constant):
         return "..." if node.value is ... else str(node.value).rpartition(".")[2]
     return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _strings(op: Op) -> list[str]:
+    """The constants that a loop over a display runs through."""
+    is_loop = op.kind is Kind.ELEMENT and op.args[0].kind is Kind.COLLECT
+    return [each.name for each in op.args[0].args] if is_loop else []
 
 
 def _by_class_name(dotted: str) -> Atom:
@@ -449,6 +526,8 @@ def _conventional(name: str) -> Value:
         return frozenset({Is.PARAMETER})
     if name in torch_ops.BUFFER_NAMES:
         return frozenset({Is.BUFFER})
+    if name in ("saved_tensors", "saved_variables"):
+        return frozenset(holding(TENSOR))
     if name in ("grad", "_grad"):
         return frozenset({Is.GRADIENT})
     return NUMBER if name == "shape" else UNKNOWN

@@ -61,8 +61,7 @@ def runs_under(facts: Facts, site: Site, *wanted: Context) -> bool:
     ]
     if not possible:
         return False
-    contexts = program.graph.contexts(site.op.function)
-    return Context.PASS in contexts or not contexts.isdisjoint(possible)
+    return program.graph.runs_in(site.op.function, frozenset({Context.PASS, *possible}))
 
 
 def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
