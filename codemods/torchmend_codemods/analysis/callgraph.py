@@ -27,6 +27,7 @@ class Context(IntEnum):
     """How torch itself may run a function."""
 
     PASS = auto()  # As a forward pass, or as a hook or `autograd.Function` in either pass.
+    FORWARD = auto()  # With PASS: as a module's forward pass, which any transform of it runs too.
     TRACED = auto()
     SCRIPTED = auto()
     COMPILED = auto()
@@ -183,7 +184,7 @@ class CallGraph:
         if cls and name in ("forward", "backward") and self._classes.is_autograd_function(cls):
             return frozenset({Context.PASS})
         if cls and name in ("forward", "__call__") and self._classes.is_module(cls):
-            return frozenset({Context.PASS})
+            return frozenset({Context.PASS, Context.FORWARD})
         return self.callers(function).contexts
 
     @memo
@@ -420,7 +421,7 @@ class _Search:
     def _note_call(self, user: Op, used: Op, this: Op | None, takes_this: bool) -> None:
         function = self.function
         if user.kind is Kind.STORE_ATTRIBUTE and user.name == "forward":
-            self.contexts.add(Context.PASS)
+            self.contexts |= {Context.PASS, Context.FORWARD}
         if user.kind is not Kind.CALL:
             return
         if user.args[0] is used:

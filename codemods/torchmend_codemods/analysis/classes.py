@@ -112,24 +112,23 @@ class Classes:
         return op.function.owner if op.kind is Kind.PARAMETER and op is op.function.this else None
 
     def mentions(self, name: str, cls: Function | None) -> Iterator[tuple[Module, list[int]]]:
-        """Where the text has `.name` or "name", other than on a library or an unrelated `self`."""
+        """Where the text has `.name` or "name", other than on what cannot be of the class."""
         for file in self._project.mentioning(name):
-            text, offsets = file.text, []
-            for at in file.offsets(name):
-                if text[at - 1] in "\"'":
-                    offsets += [at] * (
-                        "getattr" in text or "setattr" in text or "register_" in text
-                    )
-                elif text[at - 1] != "." or _ON_LIBRARY.search(text, max(at - 40, 0), at):
-                    continue
-                elif (
-                    not cls
-                    or not text.endswith(_ON_SELF, 0, at)
-                    or file in self._project.family_files(cls.name)
-                ):
-                    offsets.append(at)
-            if offsets:
+            if offsets := [at for at in file.offsets(name) if self._may_mean(file, at, cls)]:
                 yield file, offsets
+
+    def _may_mean(self, file: Module, at: int, cls: Function | None) -> bool:
+        text, start = file.text, max(at - 60, 0)
+        if text[at - 1] in "\"'":
+            return any(word in text for word in ("getattr", "setattr", "register_"))
+        if text[at - 1] != ".":
+            return False
+        if text.endswith(_ON_SELF, 0, at):
+            return not cls or file in self._project.family_files(cls.name)
+        if _ON_LIBRARY.search(text, start, at):
+            return False
+        owner = _ON_CLASS.search(text, start, at)
+        return not (cls and owner) or self._project.may_inherit(owner[1], cls.name)
 
     @memo
     def records_with(self, name: str) -> list[Function]:

@@ -22,9 +22,20 @@ from torchmend_codemods.analysis.ir import (
 )
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import TRAITS, Inside, Instance, Is, Layer, kinds
+from torchmend_codemods.analysis.values import (
+    NOTHING,
+    TRAITS,
+    Inside,
+    Instance,
+    Is,
+    Layer,
+    Value,
+    kinds,
+)
 
 _HARMLESS = torch_ops.METADATA | torch_ops.words("data eval train requires_grad")
+_FROZEN = "FrozenBatchNorm2d"  # Of torchvision. Its weight and bias are buffers.
+_KNOWN_LAYERS = torch_ops.PLAIN_LAYERS | {_FROZEN}
 _INSPECTING = torch_ops.words("isinstance hasattr len print type super")
 
 
@@ -95,7 +106,7 @@ class Construction:
             return not operation.aliases or operation.name in torch_ops.WRAPPERS
         if made.method in torch_ops.GIVES_SAME_MODULE and made.method != "apply":
             return len(made.receiver.users) == 1 and self._is_new(made.receiver, seen)
-        if program.symbols.callee(made).rpartition(".")[2] in torch_ops.PLAIN_LAYERS:
+        if program.symbols.callee(made).rpartition(".")[2] in _KNOWN_LAYERS:
             return True
         callees = program.callees(made)
         if any(isinstance(a, Function) and a.is_class for a in program.local_value(made.args[0])):
@@ -140,6 +151,7 @@ class Construction:
             operation = program.operation(user)
             is_read = operation and not operation.aliases and "d" not in operation.letters
             is_initialised = operation and operation.letters == torch_ops.INITIALISER
+            is_initialised = is_initialised or self._only_fills(user, used)
             return bool(is_read or is_initialised) or program.symbols.callee(user) in _INSPECTING
         if used.name == "data" and used.kind is Kind.ATTRIBUTE:
             return True
@@ -150,27 +162,45 @@ class Construction:
         is_method = kind is Kind.ATTRIBUTE and any(user.calls()) and user.name not in _HARMLESS
         return kind in (Kind.ATTRIBUTE, Kind.ITEM) and not is_method
 
+    def _only_fills(self, call: Op, used: Op) -> bool:
+        """Whether a function of the project gets the tensor, and only fills it."""
+        callees = self._program.callees(call) if used is not call.args[0] else []
+        parameters = [each for callee in callees for each in callee.parameters(used)]
+        return (
+            bool(parameters)
+            and not call.users
+            and all(
+                user.kind in (Kind.ITEM, Kind.ATTRIBUTE)
+                and user.name not in ("register_hook", "grad")
+                for parameter in parameters
+                for user in parameter.users
+            )
+            and Is.PARAMETER in self._program.local_value(used)
+        )
+
     def _keeps_to_itself(self, member: Op) -> bool:
         """Whether its module's constructor made this attribute, and gave it to nothing else."""
         if member.kind is not Kind.ATTRIBUTE:
             return True
-        atoms = kinds(self._program.local_value(member.args[0]))
+        atoms = self._module_of(member)
         classes = [atom.cls for atom in atoms if isinstance(atom, Instance)]
         is_known = all(
             isinstance(atom, (Instance, Layer, Inside)) or atom is Is.MODULE for atom in atoms
         )
         return (
-            bool(atoms) and is_known and all(self._is_private(cls, member.name) for cls in classes)
+            bool(atoms)
+            and is_known
+            and all(self._is_private(cls, member.name, self._omitted(member)) for cls in classes)
         )
 
     @memo
-    def _is_private(self, cls: Function, name: str) -> bool:
+    def _is_private(self, cls: Function, name: str, omitted: frozenset[Op]) -> bool:
         program = self._program
         building = self._building(cls)
         if building is None:
             return False
         for access in program.classes.fields(cls, name):
-            if access.function not in building:
+            if access.function not in building or _needs(access, omitted):
                 continue
             if access.kind is Kind.STORE_ATTRIBUTE:
                 value = access.args[1]
@@ -184,6 +214,23 @@ class Construction:
             ):
                 return False
         return True
+
+    def _module_of(self, member: Op) -> Value:
+        """What has the attribute: if the function has just stored that, no earlier one counts."""
+        owner = identity(member.args[0])
+        made = [op for op, _ in self._makers(owner, member)] or [member.args[0]]
+        return kinds(NOTHING.union(*map(self._program.local_value, made)))
+
+    def _omitted(self, member: Op) -> frozenset[Op]:
+        """The parameters of the module's constructor that were left at None."""
+        made = identity(member.args[0])
+        calls = self._program.callees(made) if "**" not in made.keywords else []
+        return frozenset(
+            call.function.body.parameters[name]
+            for call in calls
+            for name, default in call.function.defaults.items()
+            if default.literal is None and not call.argument(call.function.body.parameters[name])
+        )
 
     def _is_made(self, value: Op) -> bool:
         dotted = self._program.symbols.callee(value)
@@ -229,22 +276,27 @@ class Construction:
         ):
             return None
         found: set[Slot | None] = set()
-        atoms = kinds(self._program.local_value(target.args[0]))
+        atoms = self._module_of(target)
         for atom in atoms - {Is.MODULE} if len(atoms) > 1 else atoms:
             if isinstance(atom, Instance):
-                found |= self._slots_of_class(atom.cls, target.name)
+                found |= self._slots_of_class(atom.cls, target.name, self._omitted(target))
             elif not isinstance(atom, Inside):
                 found.add(
                     _slot_of_layer(atom.name, target.name) if isinstance(atom, Layer) else None
                 )
         return found.pop() if len(found) == 1 else None
 
-    def _slots_of_class(self, cls: Function, name: str) -> set[Slot | None]:
+    def _slots_of_class(self, cls: Function, name: str, omitted: frozenset[Op]) -> set[Slot | None]:
         classes = self._program.classes
         if classes.member(cls, name) or classes.member(cls, "__setattr__"):
             return {None}
-        stores = [op for op in classes.stores(cls, name) if op.args[1].literal is not None]
-        layers = {base.rpartition(".")[2] for base in classes.outside_bases(cls)} - {"Module"}
+        stores = [
+            op
+            for op in classes.stores(cls, name)
+            if op.args[1].literal is not None and not _needs(op, omitted)
+        ]
+        layers = {base.rpartition(".")[2] for base in classes.outside_bases(cls)}
+        layers -= {"Module", *torch_ops.LAYER_CONTAINERS}
         found = {self._slot_of_store(store) for store in stores}
         found |= {
             _slot_of_layer(layer, name)
@@ -268,11 +320,17 @@ class Construction:
 
 
 def _slot_of_layer(layer: str, name: str) -> Slot | None:
-    if layer not in torch_ops.PLAIN_LAYERS:
+    if layer not in _KNOWN_LAYERS:
         return None
-    if name in torch_ops.BUFFER_NAMES:
+    if name in torch_ops.BUFFER_NAMES or layer == _FROZEN:
         return Slot(True, False)
     return Slot(False, True) if name in ("weight", "bias") else None
+
+
+def _needs(store: Op, omitted: frozenset[Op]) -> bool:
+    """Whether a store cannot have run, as it takes an item of a parameter that is None."""
+    value = store.args[-1]
+    return value.kind is Kind.ITEM and identity(value.args[0]) in omitted
 
 
 def _items(container: Op) -> list[Op]:

@@ -126,6 +126,8 @@ class Effects:
         program, named = self._program, self._places.named
         dotted, callee = program.symbols.callee(call), call.args[0]
         name = callee.name.rpartition(".")[2] if not dotted else dotted.rpartition(".")[2]
+        if not call.method and not call.inputs[1:]:
+            return  # A closure that takes nothing is no model, and reveals none.
         if call.method in _NO_FORWARD or (dotted and "." not in dotted):
             return
         is_explicit = name == "forward"  # As in `nn.Linear.forward(self, x)`.

@@ -27,7 +27,7 @@ Evaluate = Callable[[Op], Value]
 
 # They give a container of what their last argument holds.
 COLLECTING = words(
-    "list tuple set sorted reversed iter filter dict collections.OrderedDict collections.deque "
+    "list tuple set frozenset sorted reversed iter filter dict collections.OrderedDict collections.deque "
     "tqdm.tqdm tqdm.auto.tqdm itertools.cycle"
 )
 # They give one of the things that their arguments are or hold.
@@ -130,6 +130,8 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
     given, name = call.args[1:], dotted.rpartition(".")[2]
     if dotted.startswith("torch."):
         return _torch_result(dotted, name, call, value)
+    if dotted.startswith("torchvision.") and name == "FrozenBatchNorm2d":
+        return {Layer(name)}
     if dotted.startswith(("numpy.", "scipy.")):
         if name in _ON_NUMBERS and given:
             return arithmetic(value(given[0]), NUMBER) - {Is.TENSOR} | (

@@ -7,10 +7,11 @@ import re
 from torchmend_codemods.analysis.ir import Kind, Op, identity
 
 _TENSOR = re.compile(
-    r"(?:.*_)?(?:p|w|param(?:eter)?|weight|bias|grad(?:ient)?|tensor|loss|logits?|l?probs?|hidden"
+    r"(?:.*_)?(?:p|w|(?<=_)b|param(?:eter)?|weight|bias|grad(?:ient)?|tensor|loss|logits?|l?probs?|hidden"
     r"|mask|scores|outputs|labels|preds?|embedding|embeds)\d*|(?:loss|param|grad|weight|tensor)_\w+"
     r"|(?:output|target|targets|label|inputs?|err[DG]\w*)"
 )
+_TENSORS = re.compile(r"(?:.*_)?(?:param(?:eter)?|weight|biase|grad|tensor|buffer)s(?:_list)?")
 _ABOUT_TENSORS = re.compile(
     r"_(?:scaler?|size|names?|fn|func|type|groups?|ids?|idx|dim|shape|decay)$"
 )
@@ -27,7 +28,7 @@ _MODEL = re.compile(
 )
 _DEVICE = re.compile(r"device|^dev$|cuda|cpu|gpu|rank", re.I)
 _DTYPE = re.compile(r"type|precision|Tensor$")
-_ELSEWHERE = re.compile(r"offload|cpu|pin(?:ned)?_|host|fp16|fp32|half", re.I)
+_ELSEWHERE = re.compile(r"offload|reload|cpu|pin(?:ned)?_|host|fp16|fp32|half", re.I)
 
 
 def name_of(op: Op) -> str:
@@ -46,6 +47,11 @@ def name_of(op: Op) -> str:
 
 def suggests_tensor(name: str) -> bool:
     return bool(_TENSOR.fullmatch(name)) and not _ABOUT_TENSORS.search(name)
+
+
+def suggests_tensors(name: str) -> bool:
+    """Whether it is the name of a collection of them."""
+    return bool(_TENSORS.fullmatch(name))
 
 
 def suggests_number(name: str) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.callgraph import CONSTRUCTORS, Call
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, uses
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.symbols import position
@@ -21,7 +21,7 @@ from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, La
 GRAD = "grad"
 _HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite height.
 _INSIDE = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | {"state_dict", "get_parameter"}
-_HANDING_ON = library.COLLECTING | library.JOINING | {"next", "copy.copy", "typing.cast"}
+_HANDING_ON = library.COLLECTING | library.JOINING | {"next", "map", "copy.copy", "typing.cast"}
 _HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
 _PLAIN = frozenset({Is.NUMBER, Is.TEXT})
 _UNITING = frozenset((Kind.PHI, Kind.COLLECT))
@@ -254,8 +254,11 @@ class Places:
                     for alias in self.aliases(result.plus(*path)):
                         is_known = alias.outlives(callee.function)
                         yield from self.at_caller(alias, callee) if is_known else ()
-        if not path or place == Place(call, (GRAD,)) or "deepcopy" in call.args[0].name:
+        if "deepcopy" in call.args[0].name:
             return
+        if path in ((), (GRAD,)) and not any(user.kind is Kind.ELEMENT for user, _ in uses(call)):
+            return
+        path = (ANY,) if path in ((), (GRAD,)) else path
         if self._program.callees(call) and not (is_built and self._is_inherited(call, path[0])):
             return
         if path[0] not in _HELD and not names.suggests_model(path[0]):

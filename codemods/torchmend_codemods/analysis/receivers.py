@@ -34,6 +34,8 @@ class Receivers:
 
     def classify(self, op: Op) -> Receiver:
         program = self._program
+        root, *path = key(op)
+        op = root if isinstance(root, Op) and root.kind is Kind.ELEMENT and not path else op
         cls = program.classes.class_of_self(op)
         if cls:
             return Receiver.TENSOR if program.classes.is_tensor(cls) else Receiver.OTHER
@@ -51,7 +53,10 @@ class Receivers:
             return Receiver.TENSOR
         if not is_open(value):
             return Receiver.OTHER
-        is_named = "torch" in op.function.module.text and names.suggests_tensor(names.name_of(op))
+        is_item = identity(op).kind in (Kind.ITEM, Kind.ELEMENT)
+        is_named = is_item and names.suggests_tensors(names.name_of(identity(op).args[0]))
+        is_named = is_named or names.suggests_tensor(names.name_of(op))
+        is_named = is_named and bool(program.project.mentioning("torch"))
         return Receiver.TENSOR if is_named or self._is_used_as_tensor(op) else Receiver.UNKNOWN
 
     def _has_own_data(self, value: Value) -> bool:

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, is_sliced, key
+from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, is_sliced, key, uses
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
@@ -72,6 +72,14 @@ class Sources:
         operation = self._program.operation(op)
         if operation:
             return self._computed(op, operation)
+        if kind is Kind.ATTRIBUTE and op.name in ("weight", "bias"):
+            layer = identity(op.args[0])
+            is_plain = (
+                self._program.symbols.callee(layer).rpartition(".")[2] in torch_ops.PLAIN_LAYERS
+            )
+            is_moved = any(user.name in torch_ops.GIVES_SAME_MODULE for user, _ in uses(layer))
+            if is_plain and not is_moved and self.axis in layer.keywords:
+                return self._named(layer.keywords[self.axis])
         return self._called(op) if kind is Kind.CALL else [Source(Role.IS, op)]
 
     def _item(self, op: Op) -> Iterable[Source]:
@@ -264,6 +272,7 @@ class Sources:
             return "flag" if isinstance(given.literal, bool) else "device"
         if not self._program.local_value(given).isdisjoint(TENSORS):
             return ""
+        name = " ".join((name, *given.function.body.variables.get(given, ())))
         if dotted.startswith("torch.") or names.suggests_dtype(name):
             return "dtype"
         return "device" if names.suggests_device(name) else ""

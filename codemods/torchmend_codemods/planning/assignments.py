@@ -125,6 +125,8 @@ def against_repointing(facts: Facts, site: Site) -> Iterator[Obstacle | None]:
         facts, site, Context.COMPILED
     ):
         yield Obstacle(Cause.TRANSFORMED, "torch.compile(fullgraph=True) rejects set_")
+    if site.receiver.name == "grad":
+        return
     if obstacles.runs_under(facts, site, Context.FORWARD_MODE, Context.SYMBOLIC, Context.TRACED):
         yield Obstacle(Cause.TRANSFORMED, "a trace or forward-mode differentiation would see set_")
     elif program.features.has(Feature.FORWARD_MODE) and not is_only(value, _OF_MODULES):
@@ -143,7 +145,8 @@ def _gathers(facts: Facts, site: Site, written: Obstacle | None) -> bool:
         if each.op.kind is Kind.STORE_ATTRIBUTE
     )
     is_updated = facts.analysis.holders.is_update(site.receiver, value)
-    return bool(written) and not is_updated and any(_is_empty(facts, each) for each in others)
+    is_in_pass = bool(written and written.cause is Cause.IN_PASS)
+    return is_in_pass and not is_updated and any(_is_empty(facts, each) for each in others)
 
 
 def _is_empty(facts: Facts, value: Op) -> bool:
@@ -191,7 +194,11 @@ def _against_layout(facts: Facts, site: Site) -> Obstacle | None:
     for axis, verdict in verdicts:
         if verdict is Verdict.UNKNOWN:
             leaves = [each.tensor for each in axis.sources.of(value) if each.tensor]
-            if any(names.suggests_elsewhere(names.name_of(each)) for each in leaves):
+            spelled = (
+                site.op.function.name,
+                *(n.id for n in ast.walk(value.node) if isinstance(n, ast.Name)),
+            )
+            if any(map(names.suggests_elsewhere, (*spelled, *map(names.name_of, leaves)))):
                 return Obstacle(Cause.CAST, f"{name} is pointed at a copy that is kept elsewhere")
             cause = Cause.DTYPE if axis.axis == "dtype" else Cause.DEVICE
             return Obstacle(

@@ -57,11 +57,11 @@ def runs_under(facts: Facts, site: Site, *wanted: Context) -> bool:
     """Whether torch may run the site in one of these contexts."""
     program = facts.program
     possible = [
-        each for each in wanted if each is Context.PASS or program.features.has(_FEATURES[each])
+        each for each in wanted if each not in _FEATURES or program.features.has(_FEATURES[each])
     ]
     if not possible:
         return False
-    return program.graph.runs_in(site.op.function, frozenset({Context.PASS, *possible}))
+    return program.graph.runs_in(site.op.function, frozenset({Context.FORWARD, *possible}))
 
 
 def of_receiver(facts: Facts, site: Site) -> Obstacle | None:

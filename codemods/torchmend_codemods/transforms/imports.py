@@ -152,9 +152,14 @@ def without_unused(code: Code, changes: list[Change], exported: Container[str]) 
 def _used_names(code: Code) -> set[str]:
     """With those in `__all__`, quoted annotations and type comments."""
     texts = re.findall(r"# *type:(.*)", code.text)
+    compared: set[ast.AST] = set()
     for node in ast.walk(code.tree):
         if isinstance(node, ast.Name):
             texts.append(node.id)
+        elif isinstance(node, ast.Compare):
+            compared |= {node.left, *node.comparators}
+        elif node in compared:
+            continue
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             texts += [node.value] if _TYPE_OR_NAME.fullmatch(node.value) else []
     return set(_NAME.findall(" ".join(texts)))
