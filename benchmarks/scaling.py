@@ -39,6 +39,20 @@ def functions(numbers):
     return "import torch\n" + "".join(FUNCTION.format(n=n) for n in numbers)
 
 
+def chain(size):
+    calls = (f"def level_{n}(model):\n    level_{n - 1}(model)\n" for n in range(1, size))
+    write = "def level_0(model):\n    model.weight.data.mul_(0.5)\n"
+    return "import torch\n" + write + "".join(calls)
+
+
+def lineage(size):
+    body = "    def reset_{n}(self):\n        self.scale.data.zero_()\n"
+    below = (f"class C{n}(C{n - 1}):\n" + body.format(n=n) for n in range(1, size))
+    base = "class C0(torch.nn.Module):\n    def __init__(self):\n"
+    base += "        self.scale = torch.nn.Parameter(torch.ones(1))\n"
+    return "import torch\n" + base + "".join(below)
+
+
 def notebook(source):
     parts = source.split("\n\n\n")
     cells = [{"cell_type": "code", "source": part.splitlines(True)} for part in parts]
@@ -48,9 +62,12 @@ def notebook(source):
 GROWING = {
     "files": lambda size: {f"m{n}.py": f"import m{n // 2}\n" + functions([n]) for n in range(size)},
     "length of a file": lambda size: {"a.py": functions(range(size))},
-    "sites in a function": lambda size: {
+    "training rounds": lambda size: {
         "a.py": "import torch\ndef f(model, x, log):\n" + SITES * size
     },
+    "call depth": lambda size: {"a.py": chain(size)},
+    "class depth": lambda size: {"a.py": lineage(size)},
+    "shell lines": lambda size: {"a.ipynb": notebook("!ls\n" * 10 * size + functions([0]))},
     "cells of a notebook": lambda size: {"a.ipynb": notebook(functions(range(size)))},
 }
 
@@ -80,7 +97,7 @@ def small(scratch):
     }
     jobs = {name: partial(run_once, words, folder, source) for name, words in commands.items()}
     timings = in_turn(jobs, 15)
-    for name, (seconds, _) in timings.items():
+    for name, (seconds, *_) in timings.items():
         ratio = seconds / timings["import click, rich"].seconds
         print(f"{name:22} {seconds * 1000:5.0f} ms {ratio:4.1f} x")
 
@@ -89,7 +106,7 @@ def growth(scratch):
     for name, make in GROWING.items():
         folders = {size: laid_out(scratch / f"{name} {size}", make(size)) for size in (100, 1000)}
         jobs = {size: partial(run_once, [TORCHMEND, "diff"], at) for size, at in folders.items()}
-        once, tenfold = (timing.seconds for timing in in_turn(jobs, 2).values())
+        once, tenfold = (timing.processor_seconds for timing in in_turn(jobs, 2).values())
         print(f"{name:22} {once:5.2f} s, tenfold {tenfold:5.2f} s: {tenfold / once:4.1f} x")
 
 

@@ -6,6 +6,7 @@ TorchFix pins its own libcst, so install it in a virtual environment of its own.
 """
 
 import argparse
+import re
 import shutil
 import tempfile
 from functools import partial
@@ -17,6 +18,15 @@ from timing import BIN, TORCHMEND, in_turn, run_once
 def fix_a_copy(tree):
     with tempfile.TemporaryDirectory() as scratch:
         return run_once([TORCHMEND, "fix", "--yes"], shutil.copytree(tree, Path(scratch, "tree")))
+
+
+def typical_file(tree):
+    """Of the files with a write through `.data`, the one of median size."""
+    found = (
+        path for path in tree.rglob("*.py") if re.search(rb"\.data\.\w+_\(", path.read_bytes())
+    )
+    by_size = sorted(found, key=lambda path: (path.stat().st_size, path))
+    return by_size[len(by_size) // 2].resolve()
 
 
 def main():
@@ -33,9 +43,10 @@ def main():
     }
     for tree in options.trees:
         jobs = {name: partial(run_once, command, tree) for name, command in commands.items()}
+        jobs["one file"] = partial(run_once, [TORCHMEND, "check", typical_file(tree)], tree)
         timings = in_turn({**jobs, "fix --yes": partial(fix_a_copy, tree)}, options.runs)
         print(tree.name)
-        for name, (seconds, megabytes) in timings.items():
+        for name, (seconds, megabytes, _) in timings.items():
             ratio = seconds / timings["ruff"].seconds
             print(f"  {name:10} {seconds:7.2f} s {ratio:5.1f} x ruff {megabytes:5.0f} MB")
         if options.torchfix:

@@ -17,6 +17,7 @@ TORCHMEND = str(BIN / "torchmend")
 class Timing(NamedTuple):
     seconds: float  # The median.
     megabytes: float  # The largest peak of any one process.
+    processor_seconds: float  # The median, of all processes together.
 
 
 def run_once(command, folder, stdin=os.devnull, env=None):
@@ -30,7 +31,7 @@ def run_once(command, folder, stdin=os.devnull, env=None):
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in (0, 1):
         sys.exit(f"{command} exited with {process.returncode} in {folder}")
-    return Timing(seconds, usage.ru_maxrss / 1024)
+    return Timing(seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def in_turn(jobs, runs):
@@ -43,6 +44,7 @@ def in_turn(jobs, runs):
         name: Timing(
             statistics.median(each[name].seconds for each in rounds),
             max(each[name].megabytes for each in rounds),
+            statistics.median(each[name].processor_seconds for each in rounds),
         )
         for name in jobs
     }

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import gc
-import os
-import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator
-from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from torchmend import journal
+from torchmend import journal, workers
 from torchmend.discovery import Task, discover, standard_input
 from torchmend.notebooks import outside_magics, writable
 from torchmend.options import Options
@@ -31,8 +26,8 @@ from torchmend_codemods.source import check_syntax
 if TYPE_CHECKING:
     from torchmend_codemods.trace.evidence import Evidence
 
-_POOL_FROM = 40  # Files; below it, starting processes costs more than they save.
-_CHUNK = 16
+_FILES_PER_WORKER = 30  # With fewer, starting a process costs more than it saves.
+_MEMORY = 330_000_000  # Bytes, past which a process lets go of what it has learned.
 _PROGRESS_AFTER = 0.5  # Seconds.
 
 
@@ -57,7 +52,31 @@ class Outcome(NamedTuple):
 class _Processor:
     def __init__(self, options: Options, evidence: Evidence | None, rewrites: bool) -> None:
         self._options, self._evidence, self._rewrites = options, evidence, rewrites
+        self._projects: dict[str | None, Project] = {}
         self._analyses: dict[str | None, Analysis] = {}
+        self._budget = _MEMORY
+
+    def _project(self, task: Task) -> Project:
+        if task.root not in self._projects:
+            self._projects[task.root] = Project(task.root)
+        return self._projects[task.root]
+
+    def select(self, tasks: list[Task]) -> list[Task]:
+        """Leave out the files whose text shows that no rule has anything to look at."""
+        return [task for task in tasks if not self._is_idle(task)]
+
+    def _is_idle(self, task: Task) -> bool:
+        if task.is_parsed_anyway or task.error or task.content is not None:
+            return False
+        module = self._project(task).modules.get(task.path)
+        if module is None or not module.is_readable:
+            return False
+        return not engine.applicable_rules(module.text, task.settings)
+
+    def prepare(self, tasks: list[Task]) -> None:
+        """Do once what each worker would do again."""
+        for task in tasks:
+            self._project(task).index()
 
     def __call__(self, task: Task) -> Result | None:
         document = None
@@ -75,9 +94,7 @@ class _Processor:
             return Result(task, error=f"left alone after an error in torchmend itself: {error!r}")
 
     def _analyse(self, task: Task, document: Document) -> Result | None:
-        if task.root not in self._analyses:
-            self._analyses[task.root] = Analysis(Project(task.root))
-        analysis, code, evidence = self._analyses[task.root], document.code, self._evidence
+        analysis, code, evidence = self._analysis(task), document.code, self._evidence
         if task.is_parsed_anyway:
             check_syntax(code)
         observations = evidence.observations(task.path, code) if evidence else None
@@ -93,13 +110,25 @@ class _Processor:
             changes = self._changes(task, document, findings)
         return Result(task, document, findings, changes, is_stale=is_stale)
 
+    def _analysis(self, task: Task) -> Analysis:
+        project = self._project(task)
+        if project.footprint > self._budget:
+            self._analyses.clear()
+            for each in self._projects.values():
+                each.forget_trees()
+            gc.collect()
+            # Questions that need much are asked again, so make room for those.
+            self._budget = max(self._budget * 11 // 10, project.footprint + _MEMORY // 2)
+        if task.root not in self._analyses:
+            self._analyses[task.root] = Analysis(project)
+        return self._analyses[task.root]
+
     def _changes(
         self, task: Task, document: Document, findings: tuple[Finding, ...]
     ) -> tuple[Change, ...]:
         fixes = chosen_fixes(findings, self._options) if self._rewrites else []
-        changes = (
-            tuple(engine.apply(document.code, fixes, task.path, self._tree(task))) if fixes else ()
-        )
+        tree = self._project(task).open(task.path, document.code).top.node if fixes else None
+        changes = tuple(engine.apply(document.code, fixes, task.path, tree)) if fixes else ()
         if changes:
             document.rewritten(changes)  # Fails now, before any preview, if it ever would.
         if self._rewrites and document.code != document.text:
@@ -107,10 +136,6 @@ class _Processor:
             offered = (finding.fixes[0] for finding in findings if finding.fixes)
             document.rewritten(engine.apply(document.code, dict.fromkeys(offered)))
         return changes
-
-    def _tree(self, task: Task) -> ast.Module:
-        tree: ast.Module = self._analyses[task.root].program.project.modules[task.path].top.node
-        return tree
 
 
 def describe(error: SourceError, document: Document | None) -> str:
@@ -144,9 +169,11 @@ def _process(options: Options, rewrites: bool) -> Outcome:
 
         evidence = load(options.traces)
     tasks = discover(options)
-    running = _run(_Processor(options, evidence, rewrites), tasks, options.jobs)
+    processor = _Processor(options, evidence, rewrites)
+    selected = processor.select(tasks)
+    running = _run(processor, selected, options.jobs)
     results = sorted(
-        filter(None, _with_progress(running, len(tasks))), key=attrgetter("task.shown")
+        filter(None, _with_progress(running, len(selected))), key=attrgetter("task.shown")
     )
     for result in results:
         if result.error:
@@ -157,54 +184,13 @@ def _process(options: Options, rewrites: bool) -> Outcome:
     return Outcome(results, len(tasks))
 
 
-_in_worker: _Processor
-
-
-def _start_worker(processor: _Processor) -> None:
-    global _in_worker
-    _in_worker = processor
-    gc.disable()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    import multiprocessing
-
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _work(task: Task) -> Result | None:
-    return _in_worker(task)
-
-
 def _run(processor: _Processor, tasks: list[Task], jobs: int | None) -> Iterator[Result | None]:
     if jobs is None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        jobs = min(cores, len(tasks) // _POOL_FROM + 1, 8)
+        jobs = min(workers.cores(), len(tasks) // _FILES_PER_WORKER + 1)
     if min(jobs, len(tasks)) <= 1:
-        yield from map(processor, tasks)
-        return
-    import multiprocessing
-    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(min(jobs, len(tasks)), context, _start_worker, (processor,))
-    try:
-        # The largest files go first and alone, so that none of them is left for the end.
-        by_size = sorted(tasks, key=_size, reverse=True)
-        large, rest = by_size[: 4 * jobs], sorted(by_size[4 * jobs :], key=attrgetter("shown"))
-        yield from chain(pool.map(_work, large), pool.map(_work, rest, chunksize=_CHUNK))
-    except BrokenExecutor:
-        raise TorchmendError("a worker was killed; if memory ran out, try fewer --jobs") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _size(task: Task) -> int:
-    return os.path.getsize(task.path) if os.path.isfile(task.path) else 0
+        return map(processor, tasks)
+    processor.prepare(tasks)
+    return workers.run(processor, sorted(tasks, key=attrgetter("path")), min(jobs, len(tasks)))
 
 
 def _with_progress(results: Iterator[Result | None], total: int) -> Iterator[Result | None]:

@@ -51,4 +51,6 @@ def migrate(
     findings = engine.find(code, file, Analysis(project), settings)
     fixes = filter(None, (finding.chosen_fix(unsafe, assign) for finding in findings))
     bom = _BOM * source.startswith(_BOM)
-    return Migration(bom + splice(code, engine.apply(code, fixes, path and file)), findings)
+    return Migration(
+        bom + splice(code, engine.apply(code, fixes, None if path is None else file)), findings
+    )

@@ -125,12 +125,12 @@ class Agreement:
             given = program.graph.arguments(op)
             return list(filter(None, given)) if all(given) else []
         cls = program.classes.class_of_self(op.args[0]) if op.kind is Kind.ATTRIBUTE else None
-        found = []
-        for access in program.classes.fields(cls, op.name) if cls else ():
-            stores = [u for u in access.users if u.kind is Kind.STORE_ITEM and u.args[0] is access]
-            is_container = Is.CONTAINER in program.local_value(access)
-            found += [access.args[1]] if access.kind is Kind.STORE_ATTRIBUTE else []
-            found += [store.args[1] for store in stores if is_container]
+        found = [
+            store.args[1]
+            for store in (program.classes.fillings(cls, op.name) if cls else ())
+            if store.kind is Kind.STORE_ATTRIBUTE
+            or Is.CONTAINER in program.local_value(store.args[0])
+        ]
         is_empty = [
             op.literal is None or (op.kind is Kind.COLLECT and not op.inputs and not op.users[1:])
             for op in found

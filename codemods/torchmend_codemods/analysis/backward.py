@@ -6,7 +6,6 @@ There are few of those, so the search starts from them, and goes against the flo
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -20,10 +19,7 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, kinds
 
-_CALLED = re.compile(r"(?:\.|manual_)backward\(|(?<![\w])grad\(")
-_STORED = re.compile(
-    r"\s*(?:[-+*/]?=[^=]|,|\.(?:append|extend|insert)\(|\[[^=\n]*\]\s*[-+*/]?=[^=])"
-)
+_CALLED = ("backward", "manual_backward", "grad")
 _MAY_CARRY = TENSORS - {Is.PARAMETER, Is.BUFFER, Is.GRADIENT} | {Is.UNKNOWN, Is.CONTAINER}
 
 
@@ -46,7 +42,13 @@ class Backward:
         project = self._program.project
         words = ("backward", "manual_backward", "autograd")
         for file in dict.fromkeys(file for word in words for file in project.mentioning(word)):
-            offsets = [match.start() for match in _CALLED.finditer(file.text)]
+            named = ((at, at + len(word)) for word in _CALLED for at in file.offsets(word))
+            text = file.text
+            offsets = [
+                at
+                for at, end in named
+                if text[end : end + 1] == "(" and text[at - 4 : at] != "def "
+            ]
             for function in file.functions_at(offsets):
                 yield from filter(self._gradients.is_backward, function.body.ops)
 
@@ -115,8 +117,11 @@ class Backward:
             and not any(op.calls())
             and self._may_carry(op)
         ):
+            if names.suggests_model(op.name) and not names.suggests_tensor(op.name):
+                return ()
             classes = [a.cls for a in program.local_value(op.args[0]) if isinstance(a, Instance)]
-            owners = classes or [None] * (step.is_loss and not step.is_inside)
+            is_anyones = not classes and step.is_loss and not step.is_inside
+            owners: list[Function | None] = [None] if is_anyones else [*classes]
             stores = (each for cls in owners for each in self._stores_named(op.name, cls))
             kept = (
                 each for each in stores if step.is_loss or self._gradients.is_graph(each.args[1])
@@ -156,7 +161,7 @@ class Backward:
         """What puts something into an attribute, other than a constructor."""
         found = []
         for file, offsets in self._program.classes.mentions(name, cls):
-            stores = [at for at in offsets if _STORED.match(file.text, at + len(name))]
+            stores = [at for at in offsets if file.is_stored(at + len(name))]
             for op in file.named(name, [at for at in stores if not file.is_constructing(at)]):
                 found += [op] * (op.kind is Kind.STORE_ATTRIBUTE)
                 inner = (user for user, _ in uses(op) if user.kind is Kind.STORE_ITEM)
@@ -166,18 +171,23 @@ class Backward:
     def is_differentiated(self, op: Op) -> bool:
         return op in self._slice
 
+    def may_matter(self, store: Op) -> bool:
+        container = outermost(store.args[0]) if store.kind is Kind.STORE_ITEM else store
+        return store in self._slice or container.kind in (Kind.FREE, Kind.STORE_FREE)
+
     def matters(self, sink: Op) -> bool:
         """False for a store that no backward pass reads."""
         if sink.kind not in STORES or sink in self._slice:
             return True
-        container = outermost(sink.args[0]) if sink.kind is Kind.STORE_ITEM else sink
-        is_variable = container.kind in (Kind.FREE, Kind.STORE_FREE)
-        return is_variable and any(op in self._slice for op in self._program.graph.readers(sink))
+        return self.may_matter(sink) and any(
+            op in self._slice for op in self._program.graph.readers(sink)
+        )
 
     @cached_property
     def stashing(self) -> dict[Op, list[Call]]:
         """The calls that lead to a stash."""
-        graph, found = self._program.graph, {}
+        graph = self._program.graph
+        found: dict[Op, list[Call]] = {}
         stashes = [op for op in self._slice if op.kind in STORES and self._is_shared(op)]
         functions = list(
             dict.fromkeys(

@@ -173,8 +173,8 @@ class CallGraph:
 
     def _step_to_context(self, key: _InContext) -> tuple[bool | None, list[_InContext]]:
         function, wanted = key
-        if function.name in CONSTRUCTORS or function.name.startswith("from_"):
-            return None, []
+        if function.name in CONSTRUCTORS or function.has_decorator("classmethod"):
+            return None, []  # No pass builds a model.
         if not wanted.isdisjoint(self.own_contexts(function)):
             return True, []
         return None, [(call.op.function, wanted) for call in self.callers(function, False).calls]

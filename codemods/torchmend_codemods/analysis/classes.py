@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.symbols import Symbols
 
+_ACCESSES = (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE)
 _ON_SELF = ("self.", "super().", "cls.", ", self).")
 _ON_LIBRARY = re.compile(
     r"(?<![\w.])(?:torch|np|nn|F|os|sys|json|math|pickle|logging|re|time)(?:\.\w+)*\.$"
@@ -28,12 +29,19 @@ class Classes:
             yield base.args[0] if base.kind is Kind.ITEM else base
 
     @memo
+    def _parents(self, cls: Function) -> tuple[list[Function], list[str]]:
+        """Its own bases: those of the project, and the dotted names of the others."""
+        functions, bases = self._symbols.functions, list(self._bases(cls))
+        inside = [each for op in bases for each in functions(op) if each.is_class]
+        return inside, [self._symbols.dotted(op) for op in bases if not functions(op)]
+
+    @memo
     def lineage(self, cls: Function) -> list[Function]:
         """The class and its ancestors in the project, nearest first."""
         found, seen = [cls], {cls}
         for each in found:
-            for base in (f for op in self._bases(each) for f in self._symbols.functions(op)):
-                if base.is_class and base not in seen:
+            for base in self._parents(each)[0]:
+                if base not in seen:
                     seen.add(base)
                     found.append(base)
         return found
@@ -41,8 +49,7 @@ class Classes:
     @memo
     def outside_bases(self, cls: Function) -> frozenset[str]:
         """The dotted names of its other ancestors; "" for one that is computed."""
-        bases = (base for each in self.lineage(cls) for base in self._bases(each))
-        return frozenset(self._symbols.dotted(b) for b in bases if not self._symbols.functions(b))
+        return frozenset(name for each in self.lineage(cls) for name in self._parents(each)[1])
 
     @memo
     def is_tensor(self, cls: Function) -> bool:
@@ -93,16 +100,30 @@ class Classes:
     @memo
     def fields(self, cls: Function, name: str) -> list[Op]:
         """Where the methods of the class and of its ancestors read or store `self.name`."""
+        return [op for each in self.lineage(cls) for op in self._accesses(each, name, False)]
+
+    @memo
+    def fillings(self, cls: Function, name: str) -> list[Op]:
+        """Where those store `self.name`, or store an item into it."""
         found = []
-        for each in self.lineage(cls):
-            for op in each.module.named(name, each.module.offsets(name, *each.extent)):
-                is_access = op.kind is Kind.ATTRIBUTE or op.kind is Kind.STORE_ATTRIBUTE
-                if is_access and self.class_of_self(op.args[0]) is each:
-                    found.append(op)
+        for access in (op for each in self.lineage(cls) for op in self._accesses(each, name, True)):
+            found += [access] * (access.kind is Kind.STORE_ATTRIBUTE)
+            items = (user for user, used in uses(access) if user.args[:1] == (used,))
+            found += [user for user in items if user.kind is Kind.STORE_ITEM]
         return found
 
+    @memo
+    def _accesses(self, cls: Function, name: str, is_stored: bool) -> list[Op]:
+        module = cls.module
+        offsets = (
+            module.stores(name, *cls.extent) if is_stored else module.offsets(name, *cls.extent)
+        )
+        named = (op for op in module.named(name, offsets) if op.kind in _ACCESSES)
+        return [op for op in named if self.class_of_self(op.args[0]) is cls]
+
+    @memo
     def stores(self, cls: Function, name: str) -> list[Op]:
-        return [op for op in self.fields(cls, name) if op.kind is Kind.STORE_ATTRIBUTE]
+        return [op for op in self.fillings(cls, name) if op.kind is Kind.STORE_ATTRIBUTE]
 
     def class_of_self(self, op: Op) -> Function | None:
         """The class whose method has `op` as its `self`."""
@@ -143,11 +164,16 @@ class Classes:
 
     @memo
     def with_property(self, name: str) -> list[Function]:
-        """The classes that have a decorated method of that name."""
-        pattern = re.compile(rf"property\s+def {re.escape(name)}\(")
-        files = (file for file in self._project.mentioning(name) if pattern.search(file.text))
-        found = (op for file in files for op in file.named(name) if op.kind is Kind.DEFINE)
-        return [op.function for op in found if op.function.is_class]
+        """The classes that have a property of that name."""
+        found = []
+        for file in self._project.mentioning(name):
+            text = file.text
+            defined = (at for at in file.offsets(name) if text.endswith("def ", 0, at))
+            offsets = [
+                at for at in defined if text[max(at - 40, 0) : at - 4].rstrip().endswith("property")
+            ]
+            found += [op.function for op in file.named(name, offsets) if op.kind is Kind.DEFINE]
+        return [each for each in found if each.is_class]
 
     def has_data(self, cls: Function) -> bool:
         """Whether instances have a `data` that is not a tensor's."""

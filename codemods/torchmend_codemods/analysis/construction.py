@@ -307,7 +307,7 @@ class Construction:
         return found
 
     def _slot_of_store(self, store: Op) -> Slot | None:
-        if getattr(getattr(store.node, "func", None), "attr", "") == "register_buffer":
+        if torch_ops.registers_buffer(store):
             return Slot(True, False)
         found = set()
         for made in definitions(store.args[1]):

@@ -85,6 +85,26 @@ class Effects:
             found |= {Save(place) for place in self._saved_by_unseen(op)}
         return found
 
+    @memo
+    def candidates(self, function: Function) -> list[Op]:
+        """The operations whose graph can reach a sink at all, judged by use-def chains alone."""
+        backward, ops = self._backward, function.body.ops
+        found = [op for op in ops if backward.is_differentiated(op) or op in backward.stashing]
+        dropped = [op for op in ops if op.kind is Kind.CALL and not op.users]
+        found += [op for op in dropped if self._is_caught(op)]
+        ends = [op for op in dropped if self._gradients.may_differentiate(op)]
+        ends += function.body.exits
+        ends += [op for op in ops if op.kind in STORES and backward.may_matter(op)]
+        seen = set(ends)
+        for op in ends:
+            inputs = [each for each in op.inputs if each not in seen]
+            seen.update(inputs)
+            ends += inputs
+        # A statement such as `h.mul_(w)` adds to the graph of its subject.
+        seen.update(found)
+        seen.update(op for op in dropped if op.method.endswith("_") and self._result(op) in seen)
+        return sorted((op for op in seen if op.kind in _ACTIVE), key=lambda op: op.index)
+
     def goes_on(self, op: Op) -> bool:
         """Whether it makes a graph that may be needed."""
         gradients, result = self._gradients, self._result(op)
@@ -233,7 +253,7 @@ class Effects:
     def _summarise_saves(self, function: Function) -> Iterator[Save]:
         places, body = self._places, function.body
         results = {place for op in body.exits if op.args for place in places.named(op.args[0])}
-        for op in body.ops:
+        for op in self.candidates(function):
             for place, stash in self.saves(op):
                 assert place
                 aliases = {place} if place.outlives(function) else places.aliases(place)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 from torchmend_codemods.analysis import names, sites
 from torchmend_codemods.analysis.agreement import Agreement
@@ -14,6 +16,7 @@ from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.holders import Holders
 from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.liveness import Liveness
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module, Project
@@ -68,8 +71,14 @@ class Facts:
         node, seen = site.node, self._observations
         return seen.get((node.end_lineno or 0, node.end_col_offset or 0)) if seen else None
 
+    @memo
     def sites(self, form: Form) -> list[Site]:
         return [site for site in self._sites if site.form is form]
+
+    @memo
+    def once(self, question: Callable[[Facts], Any]) -> Any:
+        """The answer to a question about the whole file, which many sites may ask."""
+        return question(self)
 
     @cached_property
     def _sites(self) -> list[Site]:

@@ -23,6 +23,7 @@ _HOLDING = frozenset(
 _NOT_CARRYING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr type id super format")
 STORES = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.STORE_ITEM))
 EXITS = frozenset((Kind.RETURN, Kind.YIELD))
+_REPORTING = ("log", "add", "info", "debug", "write", "set", "update")
 _YES = (True,)
 
 
@@ -44,7 +45,7 @@ class Gradients:
         inputs = self._tracked_inputs(op, by_callers)
         if inputs is None or self._is_flagged(op):
             return _YES
-        return _YES if any([self._tracked.ask((each, by_callers)) for each in inputs]) else ()
+        return _YES if any(self._tracked.ask((each, by_callers)) for each in inputs) else ()
 
     def _tracked_inputs(self, op: Op, by_callers: bool) -> Iterable[Op] | None:
         """What the value inherits `requires_grad` from; None if it may have that by itself."""
@@ -142,7 +143,7 @@ class Gradients:
         return is_known or names.suggests_tensor(names.name_of(op))
 
     def is_graph(self, op: Op) -> bool:
-        """Whether the code gives reason to think that the value is a tracked tensor, or holds one."""
+        """Whether the code suggests that the value is a tracked tensor, or holds one."""
         return any(map(self._looks_computed, definitions(op))) and self.is_tracked(op)
 
     def _looks_computed(self, op: Op) -> bool:
@@ -227,19 +228,18 @@ class Gradients:
             found |= self.sinks(parameter)
         carries = not callees or any(callee.this is call for callee in callees)
         returns = {sink for sink in found if sink.kind in EXITS}
-        if not callees and not dotted and not call.users and self._may_differentiate(call, used):
+        if not callees and not dotted and self.may_differentiate(call):
             found.add(call)
         is_carried = (carries or returns) and not (self._is_grad_off(call) and not dotted)
         return found - returns, [call] if is_carried else []
 
-    def _may_differentiate(self, call: Op, used: Op) -> bool:
-        """A callable that was handed in is given a loss, and nothing comes of that here."""
-        is_reporting = call.method.startswith(
-            ("log", "add", "info", "debug", "write", "set", "update")
-        )
-        if used is call.args[0]:
-            return not call.method and len(call.inputs) == 1
-        return not is_reporting and names.suggests_scalar(names.name_of(used))
+    def may_differentiate(self, call: Op) -> bool:
+        """Whether a call takes a loss, or runs a closure, and nothing comes of that here."""
+        if call.users or call.method.startswith(_REPORTING):
+            return False
+        if len(call.inputs) == 1:
+            return not call.method and call.args[0].kind is not Kind.FREE
+        return any(names.suggests_scalar(names.name_of(each)) for each in call.inputs[1:])
 
     def carriers(self, op: Op) -> Iterator[tuple[Op, Op]]:
         """Each value of the function that takes the graph towards a sink, with each such use."""

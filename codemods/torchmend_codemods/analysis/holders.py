@@ -41,11 +41,23 @@ class Holders:
         is_parameter = is_only(held, frozenset({Is.PARAMETER}))
         if not is_parameter and not self._is_new_leaf(target):
             return False
-        aliased = self._aliased
-        if aliased is None or (is_parameter and any(map(self._may_be_parameter, aliased))):
+        if self._aliased is None or (is_parameter and self._aliases_parameters):
             return False
-        origins = self._origins(target)
-        return not any(overlap(self._origins(op), origins) for op in aliased)
+        held_places = self._aliased_places
+        return not any(
+            overlap([each], held_places.get(each.root, ())) for each in self._origins(target)
+        )
+
+    @cached_property
+    def _aliases_parameters(self) -> bool:
+        return any(map(self._may_be_parameter, self._aliased or ()))
+
+    @cached_property
+    def _aliased_places(self) -> dict[Op, set[Place]]:
+        found: dict[Op, set[Place]] = {}
+        for place in (each for op in self._aliased or () for each in self._origins(op)):
+            found.setdefault(place.root, set()).add(place)
+        return found
 
     def _origins(self, op: Op) -> set[Place]:
         return {each for place in self._places.named(op) for each in self._places.origins(place)}
@@ -205,10 +217,7 @@ class Holders:
         for module in self._program.project.modules.values():
             for function in module.functions():
                 for op in function.body.ops:
-                    new = list(self._shared_by(op))
-                    if any(each is op and self._may_be_parameter(each) for each in new):
-                        return [op]
-                    found += new
+                    found += self._shared_by(op)
             if not module.is_readable:
                 return None
         return found

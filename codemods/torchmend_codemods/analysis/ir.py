@@ -7,6 +7,7 @@ where several definitions meet. A set of a function's operations is an `int`, on
 from __future__ import annotations
 
 import ast
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from enum import IntEnum, auto
 from functools import cached_property
@@ -135,6 +136,19 @@ class Body:
             name = op.name.rpartition(".")[2] if op.kind is Kind.IMPORT else op.name
             found.setdefault(name, []).append(op)
         return found
+
+    def defined_at(self, line: int) -> list[Function]:
+        """The inner functions that span a line. Only lambdas can share one."""
+        inner, ends = self._by_last_line
+        at = end = bisect_left(ends, line)
+        while end < len(inner) and inner[end].node.lineno <= line:
+            end += 1
+        return inner[at:end]
+
+    @cached_property
+    def _by_last_line(self) -> tuple[list[Function], list[int]]:
+        inner = sorted(self.defined.values(), key=lambda function: function.node.end_lineno)
+        return inner, [function.node.end_lineno for function in inner]
 
     @cached_property
     def variables(self) -> dict[Op, list[str]]:

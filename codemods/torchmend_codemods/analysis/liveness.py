@@ -6,7 +6,8 @@ write and goes up through all callers, until the tensor is one that a function h
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.symbols import position
+from torchmend_codemods.analysis.values import TENSORS
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM))
 _GIVEN = frozenset((Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
@@ -50,7 +52,7 @@ _Saved = tuple[Op, Place, Op | None]
 
 
 class _Graphs:
-    """The graphs that a function's operations make, found up to `reached` so far."""
+    """The graphs that a function's operations make, from the first `reached` candidates."""
 
     def __init__(self) -> None:
         self.reached = self.covered = 0
@@ -69,6 +71,7 @@ class Liveness:
         self._program, self._places = program, places
         self._gradients, self._backward, self._effects = gradients, backward, effects
         self._from_write = Search(self._step_from_write)
+        self._from_alias = Search(self._step_from_alias)
         self._from_save = Search(self._step_from_save)
         self._graphs: dict[Function, _Graphs] = {}
 
@@ -158,7 +161,9 @@ class Liveness:
 
     def _graphs_before(self, op: Op) -> _Graphs:
         graphs = self._graphs.setdefault(op.function, _Graphs())
-        for earlier in op.function.body.ops[graphs.reached : horizon(op)]:
+        candidates = self._effects.candidates(op.function)
+        end = bisect_left(candidates, horizon(op), key=lambda each: each.index)
+        for earlier in candidates[graphs.reached : end]:
             by_stash: dict[Op | None, set[Place]] = {}
             for place, stash in self._effects.saves(earlier):
                 assert place
@@ -167,48 +172,45 @@ class Liveness:
                 for window in self._effects.windows(earlier, stash):
                     graphs.found.append((earlier, saved, window))
                     graphs.covered |= window.during | window.closing
-        graphs.reached = max(graphs.reached, horizon(op))
+        graphs.reached = max(graphs.reached, end)
         return graphs
 
     def of_read(self, read: Op) -> Conflict | None:
         """What speaks against an alias sharing the version counter of its source."""
-        return next(filter(None, self._conflicts_of_alias(read)), None)
+        return self._from_alias.nearest(read)
 
-    def _conflicts_of_alias(self, read: Op) -> Iterator[Conflict | None]:
-        effects, places = self._effects, self._places
-        for alias, user in self._alias_uses(read):
-            own = places.named(alias)
-            is_callee = bool(self._program.callees(user))
-            written = effects.writes(user) if is_callee else ()
-            if alias in effects.targets(user) or overlap(written, own):
-                yield self.of_write(user, alias)
-            saves = [
-                (place, stash)
-                for place, stash in effects.saves(user)
-                if place and overlap([place], own)
-            ]
-            for place in in_order({place for place, _ in saves if not place.is_gradient}):
-                stashes = sorted(
-                    {s for p, s in saves if p == place}, key=lambda s: position(s or user)
-                )
-                yield self._from_save.nearest(*((user, place, stash) for stash in stashes))
-            owner = user.function.owner
-            if user.kind is Kind.RETURN and owner and user.function.name == "forward":
-                if self._program.classes.is_autograd_function(owner):
-                    yield Conflict(Why.GIVEN, user)
+    def _step_from_alias(self, alias: Op) -> tuple[Conflict | None, list[Op]]:
+        """Look at each use, and go on to its views and to where it is returned or stored."""
+        onward = list(self._program.symbols.loads(alias))
+        for use in alias.users:
+            is_method = use.kind is Kind.ATTRIBUTE and any(use.calls())
+            for user in use.calls() if is_method else (use,):
+                if conflict := self._of_use(alias, user):
+                    return conflict, []
+                onward += self._aliases_after(alias, user)
+        return None, onward
 
-    def _alias_uses(self, read: Op) -> Iterator[tuple[Op, Op]]:
-        """Each use of the alias, and of its views, wherever they are returned or stored."""
-        found, seen = [read], {read}
-        for alias in found:
-            onward = list(self._program.symbols.loads(alias))
-            for use in alias.users:
-                is_method = use.kind is Kind.ATTRIBUTE and any(use.calls())
-                for user in use.calls() if is_method else (use,):
-                    yield alias, user
-                    onward += self._aliases_after(alias, user)
-            found += [op for op in dict.fromkeys(onward) if op not in seen]
-            seen.update(onward)
+    def _of_use(self, alias: Op, user: Op) -> Conflict | None:
+        effects, function = self._effects, user.function
+        if user.kind is Kind.RETURN and function.owner and function.name == "forward":
+            is_wrapped = self._program.classes.is_autograd_function(function.owner)
+            return Conflict(Why.GIVEN, user) if is_wrapped else None
+        written = effects.writes(user) if self._program.callees(user) else ()
+        if alias in effects.targets(user) or (
+            written and overlap(written, self._places.named(alias))
+        ):
+            if conflict := self.of_write(user, alias):
+                return conflict
+        saves = [
+            (place, stash)
+            for place, stash in effects.saves(user)
+            if place and not place.is_gradient
+        ]
+        own = [
+            (place, stash) for place, stash in saves if overlap([place], self._places.named(alias))
+        ]
+        own.sort(key=lambda save: (position(save[0].root), save[0].path, position(save[1] or user)))
+        return self._from_save.nearest(*((user, place, stash) for place, stash in own))
 
     def _aliases_after(self, alias: Op, user: Op) -> Iterable[Op]:
         program = self._program
@@ -237,8 +239,8 @@ class Liveness:
         if store.kind is Kind.STORE_ITEM:
             if store.args[0] is alias:
                 return [store]
-            if store.args[0].name == "data" or not self._places.named(alias) <= self._places.named(
-                store
+            if store.args[0].name == "data" or not program.local_value(store.args[0]).isdisjoint(
+                TENSORS
             ):
                 return []  # Copied into a tensor.
             if outermost(store.args[0]).kind is Kind.PARAMETER:

@@ -171,7 +171,9 @@ class _Statements(Expressions):
     def _For(self, node: ast.For | ast.While) -> None:
         iterable = None if isinstance(node, ast.While) else self.value(node.iter)
         outer = self._breaks, self._continues
-        self._breaks, self._continues = breaks, continues = [], []
+        breaks: list[State] = []
+        continues: list[State] = []
+        self._breaks, self._continues = breaks, continues
         head: Block = self.open_loop()
         changed = sorted(self.variables.keys() & set(_assigned([node])))
         phis = {name: self.emit(Kind.PHI, node, "", (self.variables[name],)) for name in changed}

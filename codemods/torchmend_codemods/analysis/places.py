@@ -7,12 +7,14 @@ that made the object. A container is one with its items, and a view is one with 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.callgraph import CONSTRUCTORS, Call
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, uses
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.symbols import position
@@ -28,18 +30,22 @@ _UNITING = frozenset((Kind.PHI, Kind.COLLECT))
 _FIRST = frozenset((Kind.NARROW, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK))
 
 
+@cache
+def _extended(path: tuple[str, ...], steps: tuple[str, ...]) -> tuple[str, ...]:
+    for step in steps:
+        if step == GRAD:
+            path += (GRAD,) * (path[-1:] != (GRAD,))
+        elif path[-1:] not in ((ANY,), (GRAD,)):
+            path += (step if len(path) < _HEIGHT and step not in path else ANY,)
+    return path
+
+
 class Place(NamedTuple):
     root: Op
     path: tuple[str, ...] = ()  # ANY stands for one or more attributes, other than `grad`.
 
     def plus(self, *steps: str) -> Place:
-        path = self.path
-        for step in steps:
-            if step == GRAD:
-                path += (GRAD,) * (path[-1:] != (GRAD,))
-            elif path[-1:] not in ((ANY,), (GRAD,)):
-                path += (step if len(path) < _HEIGHT and step not in path else ANY,)
-        return Place(self.root, path)
+        return Place(self.root, _extended(self.path, steps)) if steps else self
 
     @property
     def is_gradient(self) -> bool:
@@ -65,7 +71,7 @@ class Place(NamedTuple):
         return len(self.path) == len(other.path)
 
     def outlives(self, function: Function) -> bool:
-        """Whether it belongs to a parameter of the function, or to a variable that the function sees."""
+        """Whether it belongs to a parameter of the function, or to an outer variable."""
         home = self.root.function
         if home is function:
             return self.root.kind is Kind.PARAMETER
@@ -220,19 +226,17 @@ class Places:
                         for alias in self.aliases(stored.plus(*path[1:])):
                             yield from self._on_object(alias, root, value.function)
 
-    def _field_values(self, cls: Function, name: str) -> Iterator[Op]:
-        classes = self._program.classes
+    @memo
+    def _field_values(self, cls: Function, name: str) -> list[Op]:
+        """What an attribute was given that has a name of its own: not a number, say."""
+        classes, value, found = self._program.classes, self._program.local_value, []
         for method in classes.methods(cls, name):
             if method.has_decorator("property", "cached_property"):
-                yield from (op.args[0] for op in method.body.exits if op.args)
-        for access in classes.fields(cls, name):
-            stores = [access] if access.kind is Kind.STORE_ATTRIBUTE else access.users
-            for store in stores:
-                if store is access or (store.kind is Kind.STORE_ITEM and store.args[0] is access):
-                    is_copy = store is not access and is_only(
-                        self._program.local_value(access), TENSORS
-                    )
-                    yield from () if is_copy else store.args[1:2]
+                found += [op.args[0] for op in method.body.exits if op.args]
+        for store in classes.fillings(cls, name):
+            is_copy = store.kind is Kind.STORE_ITEM and is_only(value(store.args[0]), TENSORS)
+            found += [] if is_copy else [store.args[1]]
+        return [op for op in found if self.named(op) and not is_only(value(op), _PLAIN)]
 
     def _on_object(self, place: Place, this: Op, method: Function) -> Iterable[Place]:
         """A place of a method, for the object `this`. What the method made has no other name."""
@@ -272,7 +276,7 @@ class Places:
             yield from [held] * (path[0] == "param_groups" or path == (ANY,))
 
     def _has_parameters(self, op: Op) -> bool:
-        """Whether it is a module, an optimizer or a list of parameters, by definition or by name."""
+        """Whether it is a module, an optimizer or a list of parameters, by type or by name."""
         for atom in self._program.local_value(op):
             while isinstance(atom, Inside):
                 atom = atom.atom

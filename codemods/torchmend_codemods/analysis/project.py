@@ -9,6 +9,7 @@ import ast
 import os
 import re
 import string
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -20,21 +21,33 @@ from torchmend_codemods.repository import project_files
 from torchmend_codemods.source import Source, parse
 
 _WORD_BYTES = bytes(b if chr(b).isalnum() or b > 127 or b == 95 else 32 for b in range(256))
+_BYTES_PER_CHARACTER, _TREE_BYTES_PER_CHARACTER = 2, 46
 _IN_WORDS = frozenset(string.ascii_letters + string.digits + "_")
 _DECLARATIONS = {word: re.compile(word + r" ([\w, ]+)") for word in ("global", "nonlocal")}
 _CLASS = re.compile(r"class\s+(\w+)\s*(?:\(([^:]*))?")
+_STORED = re.compile(
+    r"""["'],|(?:\[[^\n]*\])?\s*(?:[-+*/]?=[^=]|: [\w\[\]., |]+ =|\.(?:append|extend|insert)\("""
+    r"|,[^\n()]*= |,?\s*\) *= )"
+)
 _ALIAS = re.compile(r" as ([A-Z_]\w*)")
 _BASE = re.compile(r"(\w+)\s*(?:[,)\[]|$)")
+
+
+class Tally:
+    size = 0  # Of the text that has been parsed.
 
 
 class Module:
     """One file. `name` is its path from the project's root."""
 
-    def __init__(self, path: str, name: str, text: str, is_readable: bool = True) -> None:
+    def __init__(
+        self, path: str, name: str, text: str, tally: Tally, is_readable: bool = True
+    ) -> None:
         self.path, self.name, self.text = path, name, text
-        self.is_readable = is_readable
+        self.is_readable, self._tally = is_readable, tally
         self.source = Source(text)
         self._error: SourceError | None = None
+        self._offsets: dict[str, list[int]] = {}
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
@@ -47,6 +60,7 @@ class Module:
     @cached_property
     def top(self) -> Function:
         """The top level. Empty in a file that cannot be parsed."""
+        self._tally.size += len(self.text)
         try:
             return Function(self, parse(self.text), None)
         except SourceError as error:
@@ -75,33 +89,38 @@ class Module:
 
     def functions_at(self, offsets: Iterable[int]) -> list[Function]:
         """The functions that may have an operation at one of the offsets, and those around them."""
-        lines = sorted({self.source.line_at(offset) for offset in offsets})
-        found = [(self.top, lines)] if lines else []
-        for function, inside in found:
-            at = 0
-            for inner in sorted(function.body.defined.values(), key=lambda f: f.node.lineno):
-                while at < len(inside) and inside[at] < inner.node.lineno:
-                    at += 1
-                end = at
-                while end < len(inside) and inside[end] <= inner.node.end_lineno:
-                    end += 1
-                if end > at:
-                    found.append((inner, inside[at:end]))
-        return [function for function, _ in found]
+        found: dict[Function, None] = {}
+        for line in sorted({self.source.line_at(offset) for offset in offsets}):
+            around = [self.top]
+            for function in around:
+                found[function] = None
+                around += function.body.defined_at(line)
+        return list(found)
 
-    def offsets(self, word: str, start: int = 0, end: int | None = None) -> Iterator[int]:
+    def offsets(self, word: str, start: int = 0, end: int | None = None) -> list[int]:
         """Where the text has the word, whole, other than in a comment or an example."""
-        text, at, size = self.text, start - 1, len(word)
-        while (at := text.find(word, at + 1, end)) >= 0:
-            if (
-                text[at - 1 : at] not in _IN_WORDS
-                and text[at + size : at + size + 1] not in _IN_WORDS
-            ):
-                start_of_line = text.rfind("\n", max(at - 200, 0), at) + 1
-                if not start_of_line or not text[start_of_line:at].lstrip().startswith(
-                    ("#", ">>> ")
-                ):
-                    yield at
+        found = self._offsets.get(word)
+        if found is None:
+            found = self._offsets[word] = list(self._find(word))
+        if end is None or not found:
+            return found
+        return found[bisect_left(found, start) : bisect_left(found, end)]
+
+    def _find(self, word: str) -> Iterator[int]:
+        text, at, size = self.text, -1, len(word)
+        while (at := text.find(word, at + 1)) >= 0:
+            if text[at - 1 : at] in _IN_WORDS or text[at + size : at + size + 1] in _IN_WORDS:
+                continue
+            start_of_line = text.rfind("\n", max(at - 200, 0), at) + 1
+            if not start_of_line or not text[start_of_line:at].lstrip().startswith(("#", ">>> ")):
+                yield at
+
+    def stores(self, name: str, start: int = 0, end: int | None = None) -> Iterator[int]:
+        """Where the text may store into an attribute of that name, or into one of its items."""
+        return (at for at in self.offsets(name, start, end) if self.is_stored(at + len(name)))
+
+    def is_stored(self, end_of_name: int) -> bool:
+        return bool(_STORED.match(self.text, end_of_name))
 
     def is_constructing(self, offset: int) -> bool:
         """Whether the last `def` before the offset is that of an `__init__`."""
@@ -119,36 +138,61 @@ class Project:
     def __init__(self, root: str | None = None) -> None:
         self.root = root
         self._opened: dict[str, Module] = {}
+        self._parsed, self._text_size = Tally(), 0
         self._located: dict[tuple[str, str], Module | None] = {}
         self._families: dict[str, set[Module]] = {}
 
     def open(self, path: str, text: str) -> Module:
-        """The file under analysis. Give its text first, if that differs from what is on disk."""
-        if "modules" in vars(self) and path in self.modules:
-            return self.modules[path]
-        module = self._opened[path] = Module(path, self._name(path), text)
-        for index in ("modules", "_by_word", "_classes", "_folders"):
-            vars(self).pop(index, None)
+        """The file under analysis, whose text may differ from what is on disk."""
+        module = self._opened.get(path)
+        if module is None or module.text != text:
+            module = self._opened[path] = Module(path, self._name(path), text, self._parsed)
+            for index in ("modules", "_by_word", "_classes", "_folders", "_top_level"):
+                vars(self).pop(index, None)
+            self._located.clear()
+            self._families.clear()
         return module
 
+    @property
+    def footprint(self) -> int:
+        """Roughly how many bytes the texts, their index and the syntax trees take."""
+        return (
+            self._text_size * _BYTES_PER_CHARACTER + self._parsed.size * _TREE_BYTES_PER_CHARACTER
+        )
+
+    def forget_trees(self) -> None:
+        """Only for a caller that drops its analysis too."""
+        for module in self._opened.values():
+            vars(module).pop("top", None)
+        self._parsed.size = 0
+
+    def index(self) -> None:
+        """Read all files now, and note their words and classes."""
+        self._classes  # noqa: B018
+
     def _name(self, path: str) -> str:
-        return os.path.relpath(path, self.root).replace(os.sep, "/") if self.root else path
+        inside = path.removeprefix(f"{self.root}{os.sep}")
+        name = os.path.relpath(path, self.root) if self.root and inside == path else inside
+        return name.replace(os.sep, "/")
 
     @cached_property
     def modules(self) -> dict[str, Module]:
         for path in project_files(self.root) if self.root else ():
             if path not in self._opened:
                 self._opened[path] = self._read(path)
+        self._text_size = sum(len(module.text) for module in self._opened.values())
         return dict(sorted(self._opened.items()))
 
     def _read(self, path: str) -> Module:
         try:
-            return Module(path, self._name(path), read_document(path).code)
+            return Module(path, self._name(path), read_document(path).code, self._parsed)
         except SourceError:
             # Its words still count: they may name a hazard.
             is_open = os.path.isfile(path) and os.access(path, os.R_OK)
             with open(path if is_open else os.devnull, encoding="ascii", errors="ignore") as file:
-                return Module(path, self._name(path), file.read().replace("\0", ""), False)
+                return Module(
+                    path, self._name(path), file.read().replace("\0", ""), self._parsed, False
+                )
 
     @cached_property
     def _by_word(self) -> dict[bytes, list[Module]]:
@@ -160,9 +204,6 @@ class Project:
 
     def mentioning(self, word: str) -> list[Module]:
         return self._by_word.get(word.encode(errors="replace"), [])
-
-    def words(self) -> Iterable[bytes]:
-        return self._by_word.keys()
 
     @cached_property
     def _classes(self) -> tuple[dict[str, set[str]], dict[str, set[str]], dict[str, set[Module]]]:
@@ -231,7 +272,11 @@ class Project:
             if len(elsewhere) == 1 and elsewhere[0] not in bases:
                 return self._search("." + absolute, elsewhere[0])
         plain = next((stem for stem in stems if stem in self._folders), None)
-        return Module(plain + os.sep + "__init__.py", self._name(plain), "") if plain else None
+        return (
+            Module(plain + os.sep + "__init__.py", self._name(plain), "", self._parsed)
+            if plain
+            else None
+        )
 
     def _bases(self, folder: str) -> list[str]:
         """Where absolute imports may start, nearest first."""

@@ -48,7 +48,7 @@ class Purity:
         return all(map(self._is_pure, self.ops_in(node, function)))
 
     def allows_inference_mode(self, node: ast.AST, function: Function) -> bool:
-        """Only names, views and elementwise arithmetic: no cache and no other kernel is involved."""
+        """Only names, views and elementwise arithmetic, which involve no cache."""
         program = self._program
         for op in self.ops_in(node, function):
             if op.kind is Kind.ATTRIBUTE and self._getters(op):
@@ -111,16 +111,12 @@ class Purity:
             return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
         if callees := program.callees(op):
             return not any(
-                [
-                    self._impure.ask(call.function)
-                    or (
-                        call.function.decorators
-                        and not call.function.has_decorator(
-                            "staticmethod", "classmethod", "no_grad"
-                        )
-                    )
-                    for call in callees
-                ]
+                self._impure.ask(call.function)
+                or (
+                    call.function.decorators
+                    and not call.function.has_decorator("staticmethod", "classmethod", "no_grad")
+                )
+                for call in callees
             )
         is_plain = op.method in _LISTING or op.method in library.CONTAINER_METHODS
         return is_plain or bool(

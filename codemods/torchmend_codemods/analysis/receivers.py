@@ -13,7 +13,6 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
-_STORED = re.compile(r"""\s*=[^=]|["'],|\s*:|, [\w., ]+ = """)
 _MEMBERS = torch_ops.words(
     "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "
     "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
@@ -86,10 +85,11 @@ class Receivers:
 
     @memo
     def _stored_as(self, name: str, cls: Function | None) -> Value:
-        program, found = self._program, []
+        program = self._program
+        found: list[Value] = []
         for file, offsets in program.classes.mentions(name, cls):
             text = file.text
-            stores = [at for at in offsets if _STORED.match(text, at + len(name))]
+            stores = [at for at in offsets if file.is_stored(at + len(name))]
             # The text says enough of what torch.nn builds, and thousands of layers may do that.
             plain = {at: m[1] for at in stores if (m := _BUILT.match(text, at + len(name)))}
             found += [frozenset({Is.PARAMETER}) for built in plain.values() if built == "Parameter"]

@@ -88,7 +88,8 @@ def only_user(op: Op) -> Op | None:
 def classify(op: Op, program: Program) -> Site:
     if op.kind is Kind.STORE_ATTRIBUTE:
         return Site(op, Form.ASSIGNMENT)
-    steps, writes, reshapes = [], False, False
+    steps: list[Op] = []
+    writes = reshapes = False
     current = op
     while user := _next_step(current):
         operation = program.operation(user)

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
 from torchmend_codemods.analysis.memo import memo
@@ -17,6 +18,7 @@ from torchmend_codemods.analysis.solver import Solver
 Symbol = Op | Module | str
 
 _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
+_STAR = re.compile(r"from [\w.]*?(\w+) import \*")
 _LAST_WORD = re.compile(r"(\w+)\.$")
 _IMPORT = re.compile(r"from +([\w.]+) +import *(?:\([^)]*|(?:[^\n]|\\\r?\n)*)\Z")
 _REFERENCES = frozenset((Kind.FREE, Kind.IMPORT, Kind.ATTRIBUTE, Kind.PHI))
@@ -104,7 +106,6 @@ class Symbols:
         yield from bindings.get(name, ())
         if name in bindings or "*" not in bindings or name in vars(builtins):
             return
-        files = self._binding_files(name)
         for star in bindings["*"]:
             source = self._locate(_package(star.name), module)
             folder = source.path.removesuffix("__init__.py") if source else ""
@@ -113,15 +114,20 @@ class Symbols:
                 and folder == source.path
                 and any(w in source.text for w in ("import *", name))
             )
-            if source and (passes_on or any(path.startswith(folder) for path in files)):
+            if source and (
+                passes_on or any(path.startswith(folder) for path in self._binding_files(name))
+            ):
                 yield from self._exported.ask((source, name))
 
     @memo
     def _binding_files(self, name: str) -> list[str]:
         """The files that may define the name; if none does, those that may import it."""
         files = self._project.mentioning(name)
-        marks = (f"def {name}(", f"class {name}(", f"class {name}:", f"\n{name} =")
-        defining = [file for file in files if any(mark in file.text for mark in marks)]
+        defining = [
+            file
+            for file in files
+            if any(file.text.endswith(("\n", "def ", "class "), 0, at) for at in file.offsets(name))
+        ]
         return [file.path for file in defining or files]
 
     def _locate(self, name: str, importer: Module) -> Module | None:
@@ -180,7 +186,7 @@ class Symbols:
         mentions = [file for file in self._project.mentioning(name) if file is not module]
         sources, found = [module], []
         for source in sources if mentions else ():
-            for file in self._star_importers(source):
+            for file in self._star_importers.get(source.stem, ()):
                 sources += [file] * (file not in sources)
         stems = {source.stem for source in sources}
         for file in mentions:
@@ -190,10 +196,14 @@ class Symbols:
                 found.append(file)
         return found
 
-    @memo
-    def _star_importers(self, module: Module) -> list[Module]:
-        statement = f"{module.stem} import *"
-        return [file for file in self._project.mentioning(module.stem) if statement in file.text]
+    @cached_property
+    def _star_importers(self) -> dict[str, list[Module]]:
+        """By the stem of a module, the files that import all of it."""
+        found: dict[str, list[Module]] = {}
+        for file in self._project.modules.values():
+            for stem in _STAR.findall(file.text) if "import *" in file.text else ():
+                found.setdefault(stem, []).append(file)
+        return found
 
     def functions(self, op: Op) -> list[Function]:
         """The functions and classes that a name stands for."""
@@ -207,7 +217,7 @@ def position(op: Op) -> tuple[str, int, int]:
 
 
 def _may_take(file: Module, name: str, stems: set[str]) -> bool:
-    """Whether the file imports the name from a module of one of these stems, or reads it off one."""
+    """Whether the file imports the name from a module with such a stem, or reads it off one."""
     text = file.text
     for at in file.offsets(name):
         if text[at - 1] == ".":

@@ -24,7 +24,7 @@ def words(text: str) -> frozenset[str]:
 
 
 with open(os.path.join(os.path.dirname(__file__), "torch_ops.txt"), encoding="ascii") as _file:
-    TABLE: dict[str, str] = dict(line.split() for line in _file if line[0] != "#")  # type: ignore[misc]
+    TABLE: dict[str, str] = dict(line.split() for line in _file if line[0] != "#")
 
 UNKNOWN_FUNCTION = "tvwsrd"
 # Forms of the language, and constructors, that work like operations.
@@ -100,6 +100,10 @@ PLAIN_LAYERS = words(
     "Embedding LayerNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm "
     "InstanceNorm1d InstanceNorm2d InstanceNorm3d PReLU"
 )
+
+
+def registers_buffer(store: Op) -> bool:
+    return getattr(getattr(store.node, "func", None), "attr", "") == "register_buffer"
 
 
 class Operation(NamedTuple):

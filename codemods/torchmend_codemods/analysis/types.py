@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, uses
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
@@ -66,7 +66,8 @@ class Types:
     ) -> None:
         self._symbols, self._classes, self._features = symbols, classes, features
         self._operations = operations
-        self._local, self._arguments = callers or (self, None)
+        self._local = callers[0] if callers else self
+        self._arguments = callers[1] if callers else None
         self._solver: Solver[Op | Function | tuple[Function, str], Atom] = Solver(self._answer)
         self.value: Callable[[Op], Value] = self._solver.ask
 
@@ -300,18 +301,15 @@ class Types:
                 found |= self._solver.ask(method)
             elif not method.has_decorator("setter", "deleter"):
                 found.add(Method(method, cls))
-        for access in self._classes.fields(cls, name):
-            if access.kind is Kind.STORE_ATTRIBUTE:
-                is_given = any(op.kind is Kind.PARAMETER for op in definitions(access.args[1]))
-                stored = (self if is_given else self._local).value(access.args[1])
-                is_buffer = (
-                    getattr(getattr(access.node, "func", None), "attr", "") == "register_buffer"
-                )
-                found |= {Is.BUFFER, *(stored & TRAITS)} if is_buffer else stored
+        for store in self._classes.fillings(cls, name):
+            if store.kind is Kind.STORE_ITEM:
+                found |= self._local._stored_item(store, self._local.value(store.args[0]))
                 continue
-            for user, used in uses(access):
-                if user.kind is Kind.STORE_ITEM and user.args[0] is used:
-                    found |= self._local._stored_item(user, self._local.value(used))
+            is_given = any(op.kind is Kind.PARAMETER for op in definitions(store.args[1]))
+            stored = (self if is_given else self._local).value(store.args[1])
+            found |= (
+                {Is.BUFFER, *(stored & TRAITS)} if torch_ops.registers_buffer(store) else stored
+            )
         if not self._defines(cls, name) and not self._classes.is_tensor(cls):
             found |= _conventional(name)
         return found
@@ -321,7 +319,7 @@ class Types:
             for method in self._classes.methods(each, "__init__"):
                 for op in method.body.ops:
                     if op.kind is Kind.STORE_ATTRIBUTE and op.args[1].kind is Kind.CALL:
-                        if getattr(op.node, "func", None) is None:  # Buffers are no parameters.
+                        if not torch_ops.registers_buffer(op):
                             yield from self._module_traits(self.value(op.args[1]), False)
 
     def _module_traits(self, module: Value, is_module: bool = True) -> Iterator[Atom]:

@@ -71,7 +71,7 @@ class Views:
 
     @memo
     def _named_views(self, function: Function) -> dict[Op, list[tuple[Op, int]]]:
-        """By root: the views that outlast their statement, with the operations that they outlast."""
+        """By root: the views that have a variable, with the operations that they outlast."""
         found: dict[Op, list[tuple[Op, int]]] = {}
         for view in function.body.variables:
             if view.function is function and (self._base(view) or self._holds_views(view)):

@@ -11,6 +11,7 @@ from torchmend_codemods.analysis.callgraph import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, is_sliced, key
+from torchmend_codemods.analysis.places import in_order
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.sources import Role
 from torchmend_codemods.analysis.values import TENSORS, Is, is_only
@@ -135,18 +136,18 @@ def against_repointing(facts: Facts, site: Site) -> Iterator[Obstacle | None]:
 
 
 def _gathers(facts: Facts, site: Site, written: Obstacle | None) -> bool:
-    """Whether the tensor is emptied, or put together from parts while a graph holds it."""
+    """Whether the tensor is emptied, or put together from parts in the middle of a pass."""
     value = site.op.args[1]
     if _is_empty(facts, value):
         return not facts.analysis.construction.is_unshared(site.receiver, site.op)
-    others = (
-        each.op.args[1]
-        for each in facts.sites(Form.ASSIGNMENT)
-        if each.op.kind is Kind.STORE_ATTRIBUTE
-    )
+    is_in_pass = written is not None and written.cause is Cause.IN_PASS
     is_updated = facts.analysis.holders.is_update(site.receiver, value)
-    is_in_pass = bool(written and written.cause is Cause.IN_PASS)
-    return is_in_pass and not is_updated and any(_is_empty(facts, each) for each in others)
+    return is_in_pass and not is_updated and bool(facts.once(_empties))
+
+
+def _empties(facts: Facts) -> bool:
+    stores = (site.op for site in facts.sites(Form.ASSIGNMENT))
+    return any(_is_empty(facts, op.args[1]) for op in stores if op.kind is Kind.STORE_ATTRIBUTE)
 
 
 def _is_empty(facts: Facts, value: Op) -> bool:
@@ -221,28 +222,25 @@ def _is_read_here(value: Op, site: Site) -> bool:
     return True
 
 
+def _conversions(facts: Facts) -> dict[object, Op]:
+    """The file's assignments that convert a tensor, by each name that they have for it."""
+    analysis, found = facts.analysis, {}
+    for site in facts.sites(Form.ASSIGNMENT):
+        op, axes = site.op, (analysis.dtypes, analysis.devices)
+        if op.kind is Kind.STORE_ATTRIBUTE:
+            if any(axis.judge(op.args[0], op.args[1], op) is Verdict.CHANGED for axis in axes):
+                found.update(dict.fromkeys(_names(facts, site), op))
+    return found
+
+
+def _names(facts: Facts, site: Site) -> list[object]:
+    """How the function, or any method of its class, knows the receiver."""
+    function, places = site.op.function, in_order(facts.analysis.places.named(site.receiver))
+    own = [(function.owner, each.path) for each in places if each.root is function.this]
+    return [(function, key(site.receiver)), *((function, each) for each in places), *own]
+
+
 def _conversion_nearby(facts: Facts, site: Site) -> Op | None:
-    """Another assignment of the function or its class that converts the same tensor."""
-    function, analysis = site.op.function, facts.analysis
-    own = {each.path for each in analysis.places.named(site.receiver) if each.root is function.this}
-    for other in facts.sites(Form.ASSIGNMENT):
-        op = other.op
-        if op is site.op or op.kind is not Kind.STORE_ATTRIBUTE:
-            continue
-        if op.function is function:
-            is_same = key(other.receiver) == key(site.receiver) or bool(
-                analysis.places.named(other.receiver) & analysis.places.named(site.receiver)
-            )
-        else:
-            theirs = (
-                analysis.places.named(other.receiver)
-                if own and op.function.owner is function.owner
-                else ()
-            )
-            is_same = any(each.root is op.function.this and each.path in own for each in theirs)
-        if is_same and any(
-            axis.judge(*op.args, op) is Verdict.CHANGED
-            for axis in (analysis.dtypes, analysis.devices)
-        ):
-            return op
-    return None
+    conversions = facts.once(_conversions)
+    found: list[Op] = [conversions[name] for name in _names(facts, site) if name in conversions]
+    return next((op for op in found if op is not site.op), None)

@@ -34,7 +34,7 @@ def _parents(facts: Facts, op: Op, mode: GradMode) -> tuple[Span, ...]:
 
 
 def _is_collection(facts: Facts, iterable: Op) -> bool:
-    """Neither a tensor, whose rows would outlive the loop, nor a generator that may run anything."""
+    """Not a tensor, whose rows would outlive the loop, nor a generator, which runs code."""
     program = facts.program
     if program.symbols.callee(iterable) in ("zip", "enumerate"):
         return all(_is_collection(facts, each) for each in iterable.args[1:])

@@ -56,7 +56,8 @@ def _lines(statement: ast.stmt, node: Located) -> tuple[int, int]:
     last = node.end_lineno or node.lineno
     if not isinstance(inner, list):
         return statement.lineno, statement.end_lineno or last
-    below = getattr(inner[0], "pattern", inner[0]).lineno
+    first = inner[0].pattern if isinstance(inner[0], ast.match_case) else inner[0]
+    below = first.lineno
     parts = [each for each in ast.iter_child_nodes(statement) if isinstance(each, ast.expr)]
     ends = [last, *(each.end_lineno or 0 for each in parts if each.lineno <= below)]
     return (

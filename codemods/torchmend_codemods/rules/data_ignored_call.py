@@ -22,7 +22,8 @@ _RESIZES = ("resize_", "resize_as_")
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.RESHAPE):
         call, source = next(step for step in site.steps if step.method in RESHAPES), facts.source
-        message = f"`{call.method}` on {quote(source, site.node)} leaves {quote(source, site.node.value)} as it is"
+        alias, tensor = quote(source, site.node), quote(source, site.node.value)
+        message = f"`{call.method}` on {alias} leaves {tensor} as it is"
         edits, mode = _rewrite(facts, site, call)
         plan = reads.operands(facts, site, True)
         found = [_obstacle(facts, site, call, mode), *assignments.against_repointing(facts, site)]

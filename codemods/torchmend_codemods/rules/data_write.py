@@ -79,7 +79,7 @@ def _not_in_place(facts: Facts, site: Site) -> Obstacle | None:
             Cause.NO_EQUIVALENT, f"the operator is not in place if {operand} is an array"
         )
     if not facts.program.value(site.receiver).isdisjoint({Is.SPARSE, Is.INFERENCE}):
-        detail = f"on a sparse or inference tensor, storing {quote(facts.source, site.node)} back matters"
+        detail = "on a sparse or inference tensor, storing the result back matters"
         return Obstacle(Cause.SPECIAL_TENSOR, detail)
     return None
 

@@ -160,7 +160,8 @@ RULE = Rule(
     name="variable-wrapper",
     summary="Remove `Variable(...)`, and replace `volatile=True` with `torch.no_grad()`",
     why="""Tensors and variables are one type. The wrapper still detaches, so `detach()` stays
-    unless the value needs no gradient. `volatile=True` is ignored, so evaluation builds a graph.""",
+    unless the value needs no gradient. `volatile=True` is ignored, so that an evaluation builds a
+    graph.""",
     before="""
     import torch
     from torch.autograd import Variable
