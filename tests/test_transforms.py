@@ -1,6 +1,5 @@
 """Each kind of edit, on code as people write it."""
 
-import ast
 import random
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import pytest
 
 from edited import Program, mended
 from torchmend_codemods import SourceError
-from torchmend_codemods.edits import Decorate, KeepValue, Read, ToCall
+from torchmend_codemods.edits import KeepValue, Read, ToCall
 
 W = "with torch.no_grad():"
 HEAD = "import torch\n"
@@ -114,12 +113,12 @@ def test_a_block_takes_in_only_the_headers_that_it_may():
     assert mended(HEAD + before, hoists=False) == HEAD + after
 
 
-def test_modes_stay_apart_and_a_decorator_goes_innermost():
+def test_modes_stay_apart():
     program = Program(HEAD + "@staticmethod\ndef f(x=a.data):  # Why.\n    g()\n    h()\n")
     g, h = program.tree.body[1].body
     edits = [program.guard(g, "enable_grad"), program.guard(h, "inference_mode")]
-    assert program.apply([*edits, Decorate(program.find("@", ast.stmt)), *program.sites()]) == (
-        f"{HEAD}@staticmethod\n@torch.no_grad()\ndef f(x=a.detach()):  # Why.\n"
+    assert program.apply([*edits, *program.sites()]) == (
+        f"{HEAD}@staticmethod\ndef f(x=a.detach()):  # Why.\n"
         "    with torch.enable_grad():\n        g()\n"
         "    with torch.inference_mode():\n        h()\n"
     )

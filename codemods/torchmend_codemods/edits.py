@@ -82,10 +82,10 @@ class Guard:
 
 
 @dataclass(frozen=True)
-class Decorate:
-    """Run a whole function under `no_grad`."""
+class Remove:
+    """A statement goes, with its `else` if that holds nothing more."""
 
-    function: Span
+    statement: Span
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class KeepImport:
     name: str
 
 
-Edit = Read | Replace | ToCall | KeepValue | Guard | Decorate | KeepImport
+Edit = Read | Replace | ToCall | KeepValue | Guard | Remove | KeepImport
 
 
 def splice(text: str, changes: Iterable[Change], start: int = 0, end: int | None = None) -> str:

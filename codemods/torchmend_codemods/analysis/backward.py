@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.callgraph import CONSTRUCTORS, Call, Context, outermost
 from torchmend_codemods.analysis.gradients import STORES, Gradients
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
@@ -92,7 +92,9 @@ class Backward:
             # In `engine.backward(loss)`, the receiver is no loss.
             return used is not op.args[0] or not op.args[1:] or is_tensor(op.receiver)
         dotted = program.symbols.callee(op)
-        is_plain = program.operation(op) or dotted == "sum" or op.method == "values"
+        is_plain = (
+            program.operation(op) or dotted == "sum" or op.method in library.CONTAINER_METHODS
+        )
         return bool(is_plain) and used in (op.args[1:2] if dotted else op.args[:1])
 
     def _elsewhere(self, step: _Step) -> Iterable[_Step]:
@@ -144,6 +146,7 @@ class Backward:
     def _is_computed(self, call: Op) -> bool:
         """Whether the receiver of a call may have a graph, as a tensor or a distribution does."""
         is_local = call.method and identity(call.receiver).kind is Kind.CALL
+        is_local = is_local or call.method in library.CONTAINER_METHODS
         is_method = call.method and not self._program.symbols.callee(call)
         return bool(
             is_method and (is_local or self._program.operation(call) or call.method == "backward")

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, torch_ops
@@ -47,9 +48,10 @@ _TRANSFORMS = {
 _HOOKING = re.compile(
     r"register_\w*(?:forward|backward|grad)\w*_hook|register_hook|saved_tensors_hooks"
 )
+_COMPUTED_NAME = re.compile(r"""getattr\([^,\n]+, *f?["'](\w+_)(?:["'] *\+|[{%])""")
 _MOVING = frozenset((Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ENTER))
 _PASSING_ON = library.COLLECTING | library.PASSING | library.JOINING | {"next", "staticmethod"}
-_PASSING_ON |= torch_ops.words("functools.partial types.MethodType functools.wraps")
+_PASSING_ON |= torch_ops.words("types.MethodType functools.wraps")
 _INSPECTING = torch_ops.words("isinstance issubclass hasattr callable print type len super id")
 # On an unknown object, these are taken to be a container's, a string's or a tensor's.
 _EVERYONES = (
@@ -85,6 +87,7 @@ class Call(NamedTuple):
     this: Op | None
     given: tuple[Op, ...] | None  # None where something else calls it, with arguments unseen.
     takes_this: bool
+    partial: Op | None = None  # Where some of the arguments were given beforehand.
 
     def argument(self, parameter: Op) -> Op | None:
         if self.takes_this and parameter is self.function.this:
@@ -95,8 +98,9 @@ class Call(NamedTuple):
         positional = [each.arg for each in (*names.posonlyargs, *names.args)][self.takes_this :]
         at = positional.index(parameter.name) if parameter.name in positional else len(self.given)
         spread = next((op for op in self.given[: at + 1] if _is_spread(op)), None)
-        if parameter.name in self.op.keywords:
-            return self.op.keywords[parameter.name]
+        for call in (self.op, self.partial):
+            if call and parameter.name in call.keywords:
+                return call.keywords[parameter.name]
         return spread or (self.given[at] if at < len(self.given) else None)
 
     def parameters(self, argument: Op) -> list[Op]:
@@ -155,11 +159,11 @@ class CallGraph:
         found = (each for cls in below for each in self._classes.methods(cls, function.name))
         return list(dict.fromkeys(found)) or [function]
 
-    def arguments(self, parameter: Op) -> list[Op | None]:
+    def arguments(self, parameter: Op, is_followed: bool = False) -> list[Op | None]:
         """What the callers pass. None stands for something unseen."""
         function = parameter.function
         has_default = parameter.name in function.defaults
-        calls = self.callers(function, False).calls
+        calls = self.callers(function, is_followed).calls
         found = [(call, call.argument(parameter)) for call in calls]
         return [
             op
@@ -258,6 +262,9 @@ class CallGraph:
                 search.follow_instance(op, kind)
 
     def _by_name(self, cls: Function, name: str, search: _Search) -> None:
+        for prefix, op in self._computed_names:
+            if name.startswith(prefix):
+                search.follow(op, op.args[0], True)
         is_property = search.function.has_decorator("property", "cached_property", "setter")
         for op in self.accesses(name, cls):
             if op.kind is Kind.CONSTANT:
@@ -271,6 +278,21 @@ class CallGraph:
                     this = op.function.this or this
                 is_bound = not on_class or search.function.has_decorator("classmethod")
                 search.follow(op, this, is_bound and search.function.this is not None)
+
+    @cached_property
+    def _computed_names(self) -> list[tuple[str, Op]]:
+        """Each `getattr(x, "on_" + event)`, with the constant start of its name."""
+        found = []
+        for file in self._project.mentioning("getattr"):
+            for at in file.offsets("getattr"):
+                if match := _COMPUTED_NAME.match(file.text, at):
+                    line, ops = file.source.line_at(at), file.named(ANY, [at])
+                    found += [
+                        (match[1], op)
+                        for op in ops
+                        if op.kind is Kind.ATTRIBUTE and op.line == line
+                    ]
+        return found
 
     @memo
     def accesses(self, name: str, cls: Function | None) -> list[Op]:
@@ -373,10 +395,9 @@ class _Search:
         self._seen: set[tuple[Op, Kind]] = set()
 
     def follow(self, start: Op, this: Op | None, takes_this: bool) -> None:
-        """`start` is the function. Its `this` is of use only in the function that binds it."""
+        """`start` is the function, bound to `this` if it is a method."""
         for user, used in self._flow(start, Kind.CALL):
-            own = this if this and this.function is user.function else None
-            self._note_call(user, used, own, takes_this)
+            self._note_call(user, used, this, takes_this)
 
     def follow_instance(self, start: Op, kind: Kind) -> None:
         for user, used in self._flow(start, kind):
@@ -432,12 +453,23 @@ class _Search:
             return
         dotted = self._symbols.callee(user)
         self._note_transform(dotted)
+        if dotted == "functools.partial":
+            self._note_partial(user, this, takes_this)
+            return
         if _HOOKING.fullmatch(user.args[0].name):
             self.contexts.add(Context.PASS)
         elif user.method == "apply":
             self.calls.append(Call(user, function, this, (user.receiver,), takes_this))
         elif dotted not in _INSPECTING and not dotted.startswith("torch.nn."):
             self.calls.append(Call(user, function, this, None, takes_this))
+
+    def _note_partial(self, partial: Op, this: Op | None, takes_this: bool) -> None:
+        for user, used in self._flow(partial, Kind.CALL):
+            if user.kind is Kind.CALL and user.args[0] is used:
+                given = (*partial.args[2:], *user.args[1:])
+                self.calls.append(Call(user, self.function, this, given, takes_this, partial))
+            else:
+                self._note_call(user, used, this, takes_this)
 
     def _fits(self, call: Call) -> bool:
         """Whether the function can take the call's arguments."""

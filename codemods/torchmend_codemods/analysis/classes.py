@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmend_codemods.analysis import library
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
@@ -174,6 +175,13 @@ class Classes:
             ]
             found += [op.function for op in file.named(name, offsets) if op.kind is Kind.DEFINE]
         return [each for each in found if each.is_class]
+
+    def may_be_record(self, spelled: str) -> bool:
+        """Whether what is called by this name may make something with a `data` of its own."""
+        name = spelled.rpartition(".")[2]
+        files = (file for each, file in self._project.subclass_files(name) if each == name)
+        is_library = spelled.startswith(("np.", "numpy.")) or name in library.RECORDS
+        return is_library or any(_DATA_FIELD.search(file.text) for file in files)
 
     def has_data(self, cls: Function) -> bool:
         """Whether instances have a `data` that is not a tensor's."""

@@ -34,8 +34,11 @@ from torchmend_codemods.analysis.values import (
 )
 
 _HARMLESS = torch_ops.METADATA | torch_ops.words("data eval train requires_grad")
+_FILLING = _HARMLESS | torch_ops.words("normal_ uniform_ zero_ fill_ copy_ mul_")
+_BUILDING = ("__init__", "reset_parameters", "reset_running_stats", "add_module")
 _FROZEN = "FrozenBatchNorm2d"  # Of torchvision. Its weight and bias are buffers.
 _KNOWN_LAYERS = torch_ops.PLAIN_LAYERS | {_FROZEN}
+_CONVERTING = torch_ops.GIVES_SAME_MODULE - {"apply", "requires_grad_", "share_memory"}
 _INSPECTING = torch_ops.words("isinstance hasattr len print type super")
 
 
@@ -97,26 +100,36 @@ class Construction:
         program = self._program
         if made.kind is not Kind.CALL:
             return made.kind is Kind.OPERATOR and not made.name.endswith("_")
-        if operation := program.operation(made):
-            is_moved = (
-                made.method in torch_ops.GIVES_SAME_MODULE and made.receiver.kind is Kind.CALL
-            )
-            if is_moved and len(made.receiver.users) == 1:
-                return self._is_new(made.receiver, seen)
-            return not operation.aliases or operation.name in torch_ops.WRAPPERS
-        if made.method in torch_ops.GIVES_SAME_MODULE and made.method != "apply":
+        if made.method in _CONVERTING and not program.symbols.callee(made):
             return len(made.receiver.users) == 1 and self._is_new(made.receiver, seen)
-        if program.symbols.callee(made).rpartition(".")[2] in _KNOWN_LAYERS:
-            return True
+        if operation := program.operation(made):
+            return not operation.aliases or operation.name in torch_ops.WRAPPERS
+        layer = program.symbols.callee(made).rpartition(".")[2]
+        if layer in _KNOWN_LAYERS:
+            # An embedding can be handed its weight, or be told to freeze it.
+            return layer != "Embedding" or all(name[0].isalpha() for name in made.keywords)
+        value = program.local_value(made.args[0])
+        classes = [atom for atom in value if isinstance(atom, Function) and atom.is_class]
+        if classes:
+            return len(classes) == len(value) and all(map(self._is_undecorated, classes))
         callees = program.callees(made)
-        if any(isinstance(a, Function) and a.is_class for a in program.local_value(made.args[0])):
-            return Is.UNKNOWN not in program.local_value(made)
         return bool(callees) and all(self._returns_new(call.function, seen) for call in callees)
+
+    def _is_undecorated(self, function: Function) -> bool:
+        """Whether its decorators, if any, hand it back as it is."""
+        for decorator in function.decorators:
+            found = self._program.symbols.functions(decorator)
+            results = [op.args[0] for each in found for op in each.body.exits]
+            is_same = results and all(op.kind is Kind.PARAMETER for op in results)
+            if not is_same and decorator.name not in ("staticmethod", "classmethod"):
+                return False
+        return True
 
     def _returns_new(self, function: Function, seen: frozenset[Function]) -> bool:
         exits = function.body.exits
         return (
             function not in seen
+            and self._is_undecorated(function)
             and bool(exits)
             and all(
                 self._is_new(made, seen | {function}) and self._is_untouched([made], made, leaving)
@@ -170,8 +183,7 @@ class Construction:
             bool(parameters)
             and not call.users
             and all(
-                user.kind in (Kind.ITEM, Kind.ATTRIBUTE)
-                and user.name not in ("register_hook", "grad")
+                user.kind is Kind.ITEM or (user.kind is Kind.ATTRIBUTE and user.name in _FILLING)
                 for parameter in parameters
                 for user in parameter.users
             )
@@ -247,26 +259,35 @@ class Construction:
 
     @memo
     def _building(self, cls: Function) -> set[Function] | None:
-        """The methods that building an instance runs. None if `self` goes anywhere else."""
-        program = self._program
+        """The methods that building an instance runs. None if anything else gets at `self`."""
+        program, classes = self._program, self._program.classes
         found = [
             f
-            for each in program.classes.lineage(cls)
-            for f in program.classes.methods(each, "__init__")
+            for each in classes.lineage(cls)
+            for name in _BUILDING
+            for f in classes.methods(each, name)
         ]
         for method in found:
             for user in method.this.users if method.this else ():
-                if user.kind is Kind.CALL and program.symbols.callee(user) not in _INSPECTING:
-                    if user.method != "__init__":
+                if user.kind is Kind.ATTRIBUTE:
+                    own = classes.methods(cls, user.name)
+                    found += [each for each in own if each not in found]
+                    is_known = own or user.name in _BUILDING or user.name.startswith("register_")
+                    is_reached = any(user.calls()) or user.name in (ANY, "_parameters", "__dict__")
+                    if is_reached and not is_known:
                         return None
-                elif user.name in torch_ops.PARAMETER_LISTS | torch_ops.MODULE_LISTS | {"apply"}:
+                elif user.kind is Kind.CALL:
+                    if (
+                        program.symbols.callee(user) not in _INSPECTING
+                        and user.method != "__init__"
+                    ):
+                        return None
+                elif user.kind is not Kind.STORE_ATTRIBUTE or user.args[1] is method.this:
                     return None
-                elif user.kind is Kind.ATTRIBUTE:
-                    found += [f for f in program.classes.methods(cls, user.name) if f not in found]
-        is_known = all(
-            name.startswith(("torch.nn.", "abc.")) for name in program.classes.outside_bases(cls)
+        is_plain = all(
+            name.startswith(("torch.nn.", "abc.")) for name in classes.outside_bases(cls)
         )
-        return set(found) if is_known else None
+        return set(found) if is_plain else None
 
     def slot(self, target: Op) -> Slot | None:
         """How every module that this may be keeps the tensor, if they agree."""

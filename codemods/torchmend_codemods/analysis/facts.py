@@ -15,6 +15,7 @@ from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.holders import Holders
 from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.liveness import Liveness
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Places
@@ -44,7 +45,8 @@ class Analysis:
         self.views = Views(program, places, gradients)
         self.dtypes = Agreement(program, places, "dtype")
         self.devices = Agreement(program, places, "device")
-        self.holders = Holders(program, places, self.dtypes.sources)
+        self.layouts = Layouts(program, self.dtypes.sources)
+        self.holders = Holders(program, places, self.layouts, self.dtypes.sources)
         self.construction = Construction(program)
         self.receivers = Receivers(program)
         self.scalars = Scalars(program)

@@ -29,12 +29,21 @@ class Feature(Enum):
         r"""["']meta["']|\.to\((?:[\w.]*\.)?device\b|\bdevice\s*=\s*(?!["']cpu|[\w.]+\.device\b)""",
     )
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
+    PERMUTING = (
+        "permute transpose movedim moveaxis swapaxes einsum rearrange",
+        "t T",
+        r"\.t\(\)|\.m?T\b",
+    )
     SPARSE = (
         "to_sparse to_sparse_coo to_sparse_csr sparse_coo_tensor sparse_csr_tensor SparseAdam",
         "sparse",
         r"sparse\s*=\s*(?!False)|torch\.sparse\.",
     )
-    GRADIENT_GRAPHS = ("", "create_graph", r"create_graph\s*=\s*(?!False)")
+    GRADIENT_GRAPHS = (
+        "",
+        "create_graph grad backward",
+        r"create_graph\s*=\s*(?!False)|\.grad *[-+]?= *(?![ =]|None)|backward\([^()=]*,[^()=]*,",
+    )
     GRADIENT_DTYPES = ("grad_dtype",)
     FORWARD_HOOKS = ("register_forward_hook",)
     CACHED_PARAMETRIZATIONS = ("", "cached", r"\.cached\(\)")

@@ -45,6 +45,7 @@ class Gradients:
         inputs = self._tracked_inputs(op, by_callers)
         if inputs is None or self._is_flagged(op):
             return _YES
+        inputs = [*inputs, *self._written_into(op)]
         return _YES if any(self._tracked.ask((each, by_callers)) for each in inputs) else ()
 
     def _tracked_inputs(self, op: Op, by_callers: bool) -> Iterable[Op] | None:
@@ -80,6 +81,26 @@ class Gradients:
         callees = program.callees(op) if by_callers else []
         exits = [each for call in callees for each in call.function.body.exits]
         return [each.args[0] for each in exits if each.args] or None
+
+    def _written_into(self, op: Op) -> list[Op]:
+        """What in-place operations put into a new tensor, or into its views."""
+        views, found = [op] * (op.kind is Kind.CALL and op in op.function.body.variables), []
+        for view in views:
+            for use, used in uses(view):
+                user = next(use.calls(), use)
+                operation = self._program.operation(user)
+                if user.kind is Kind.STORE_ITEM and user.args[0] is used:
+                    found.append(user.args[1])
+                elif (
+                    operation
+                    and operation.subject is used
+                    and operation.aliases
+                    and not self.is_cut(user)
+                ):
+                    is_recorded = operation.writes and not self._is_grad_off(user)
+                    found += operation.inputs[1:] if is_recorded else ()
+                    views += [user] * (user not in views)
+        return found
 
     def _is_flagged(self, op: Op) -> bool:
         return any(

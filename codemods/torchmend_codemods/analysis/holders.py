@@ -6,271 +6,244 @@ may keep an alias of a tensor such as x. Anything unknown defeats the proof.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key, uses
+from torchmend_codemods.analysis.ir import Kind, Op, after, definitions, key, uses
+from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.memo import memo
-from torchmend_codemods.analysis.places import Place, Places, overlap
+from torchmend_codemods.analysis.places import Place, Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import Sources
-from torchmend_codemods.analysis.values import TENSORS, TRAITS, Inside, Is, is_only
+from torchmend_codemods.analysis.torch_ops import Operation
+from torchmend_codemods.analysis.values import TENSORS, TRAITS, Is, Layer, is_only, leaves
 
 _DEFEATING = (
     *(Feature.SHARED_STORAGE, Feature.MEMORY_FORMATS, Feature.OTHER_FLOATS, Feature.AUTOCAST),
     *(Feature.SPARSE, Feature.FORWARD_MODE, Feature.SYMBOLIC_TRACING, Feature.FUNCTION_TRANSFORMS),
 )
-_CONSUMING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr copy.deepcopy torch.save")
-_DENSE = torch_ops.FACTORIES | torch_ops.NEW
+# They keep nothing of what they are given.
+_CONSUMING = library.NUMBER_FUNCTIONS | torch_ops.words(
+    "print str repr type id any all copy.deepcopy torch.save"
+)
+# They keep a tensor itself at most, and so see its new storage too.
+_PASSING = library.COLLECTING | library.JOINING | library.CHOOSING | {"super", "functools.partial"}
+_TRUSTED = (
+    *("torch.optim.", "torch.nn.", "torch.utils.data.", "torch.autograd.", "logging.", "math."),
+    *("torch.distributed.", "torch.compile"),
+)
 
 
 class Holders:
-    def __init__(self, program: Program, places: Places, dtypes: Sources) -> None:
-        self._program, self._places, self._dtypes = program, places, dtypes
+    def __init__(self, program: Program, places: Places, layouts: Layouts, dtypes: Sources) -> None:
+        self._program, self._places, self._layouts, self._dtypes = program, places, layouts, dtypes
 
     def may_copy(self, store: Op) -> bool:
-        target, value = store.args
-        program = self._program
-        if program.features.has(*_DEFEATING) or not self.is_update(target, value):
+        target, program = store.args[0], self._program
+        if program.features.has(*_DEFEATING) or not self._is_private_update(store):
             return False
         held = program.value(target)
-        if not self._is_only_for(value, store) or not held.isdisjoint(TRAITS):
-            return False
         is_parameter = is_only(held, frozenset({Is.PARAMETER}))
-        if not is_parameter and not self._is_new_leaf(target):
+        if not held.isdisjoint(TRAITS) or not (is_parameter or self._is_new_leaf(target)):
             return False
-        if self._aliased is None or (is_parameter and self._aliases_parameters):
+        if self._shared is None or (is_parameter and self._shares_parameters):
             return False
-        held_places = self._aliased_places
         return not any(
-            overlap([each], held_places.get(each.root, ())) for each in self._origins(target)
+            place.overlaps(other) and self._may_precede(sharer, store, place.root)
+            for place in self._origins(target)
+            for other, sharer in self._shared_places.get(place.root, ())
         )
 
-    @cached_property
-    def _aliases_parameters(self) -> bool:
-        return any(map(self._may_be_parameter, self._aliased or ()))
-
-    @cached_property
-    def _aliased_places(self) -> dict[Op, set[Place]]:
-        found: dict[Op, set[Place]] = {}
-        for place in (each for op in self._aliased or () for each in self._origins(op)):
-            found.setdefault(place.root, set()).add(place)
-        return found
+    def _may_precede(self, sharer: Op, store: Op, made: Op) -> bool:
+        """False where one function makes the tensor, writes it, and only then hands out an alias."""
+        is_local = sharer.function is store.function is made.function and made.kind is Kind.CALL
+        return not is_local or bool(after(sharer, made.bit) & store.bit)
 
     def _origins(self, op: Op) -> set[Place]:
         return {each for place in self._places.named(op) for each in self._places.origins(place)}
 
-    def is_update(self, target: Op, value: Op) -> bool:
-        """Whether the value is a new tensor that is laid out like the target."""
-        value = identity(value.args[0] if value.name == "data" and value.args else value)
-        operation = self._program.operation(value)
-        if not operation or value.kind is Kind.ITEM:
-            return False
-        if operation.writes and operation.subject:
-            return operation.name not in torch_ops.RESHAPES and self.is_update(
-                target, operation.subject
-            )
-        if operation.name in torch_ops.LIKE and operation.subject:
-            return "memory_format" not in operation.keywords and self._is_alike(
-                operation.subject, target
-            )
-        if operation.name in _DENSE and operation.name != "tensor":
-            size = operation.operands[operation.name in torch_ops.NEW :][:1]
-            return bool(size) and self._is_shape_of(size[0], target)
-        if (
-            "e" not in operation.letters
-            or operation.aliases
-            or "memory_format" in operation.keywords
-        ):
-            return False
-        tensors = [op for op in operation.inputs if not self._is_scalar(op)]
-        return bool(tensors) and all(
-            self._is_alike(op, target) or self.is_update(target, op) for op in tensors
-        )
+    def _is_private_update(self, store: Op) -> bool:
+        return self._layouts.is_update(store.args[0], store.args[1]) and self._is_only_for(store)
 
-    def _is_scalar(self, op: Op) -> bool:
-        operation = self._program.operation(identity(op))
-        is_reduced = (
-            operation and operation.name in torch_ops.REDUCTIONS and len(operation.inputs) == 1
-        )
-        return bool(is_reduced) or self._dtypes.is_number(op)
-
-    def _is_shape_of(self, size: Op, target: Op) -> bool:
-        member = size.args[0] if size.kind is Kind.CALL and len(size.args) == 1 else size
-        return (
-            member.name in ("shape", "size")
-            and bool(member.args)
-            and key(member.args[0]) == key(target)
-        )
-
-    def _is_alike(self, op: Op, target: Op) -> bool:
-        """Whether it is x, its gradient, what x was made like, or its twin in another model."""
-        op, target = identity(op), identity(target)
-        if op.method == "detach":
-            return self._is_alike(op.receiver, target)
-        if key(op) in (key(target), (*key(target), "grad")):
-            return True
-        root, *steps = key(op)
-        if not isinstance(root, Op) or steps not in ([], ["grad"]):
-            return False
-        made = self._program.operation(target)
-        if made and made.name in torch_ops.LIKE and made.subject and identity(made.subject) is root:
-            return True
-        is_pair = (
-            root.kind is Kind.ELEMENT and target.kind is Kind.ELEMENT and root.node is target.node
-        )
-        parameters = frozenset({Is.PARAMETER})
-        return is_pair and all(
-            is_only(self._program.value(each), parameters) for each in (root, target)
-        )
-
-    def _is_only_for(self, value: Op, store: Op) -> bool:
+    def _is_only_for(self, store: Op) -> bool:
         """Whether nothing but the assignment gets the value, once for each time that it is made."""
-        while value.name == "data" or (value.method.endswith("_") and value.kind is Kind.CALL):
-            value = value.receiver if value.kind is Kind.CALL else value.args[0]
-        if value not in value.function.body.variables:
+        value, variables = store.args[1], store.function.body.variables
+        while value not in variables and (operation := self._program.operation(value)):
+            if len(value.users) > 1 or not operation.aliased:
+                break
+            value = operation.aliased[0]
+        if value not in variables:
             return len(value.users) == 1
+        operation = self._program.operation(value)
         is_local = value.function.outer is not None and value.block is store.block
-        return is_local and all(
-            user.statement is store.statement
-            or (user.index < store.index and not self._is_kept_by(user, used))
-            for user, used in uses(value)
+        return (
+            is_local
+            and not (operation and operation.aliases)
+            and all(
+                user.statement is store.statement
+                or (user.index < store.index and not self._is_kept_by(user, used))
+                for user, used in uses(value)
+            )
         )
 
     def _is_new_leaf(self, target: Op) -> bool:
-        """Whether every caller is in sight, and hands in a floating tensor that torch just made."""
-        origins = self._origins(target)
-        for place in origins:
-            root = place.root
-            if root.kind is Kind.PARAMETER:
-                given = self._program.graph.arguments(root)
+        """Whether every caller is in sight, and hands in a tensor that torch has just made."""
+        found = definitions(target)
+        for op in found:
+            if op.kind is Kind.PARAMETER:
+                given = self._program.graph.arguments(op, is_followed=True)
                 if not given or not all(given):
                     return False
-            elif place.path or not self._is_dense(root):
+                found += [e for each in given if each for e in definitions(each) if e not in found]
+            elif op.kind is Kind.FREE and (bound := self._program.symbols.bindings(op)):
+                found += [e for each in bound for e in definitions(each) if e not in found]
+            elif not self._layouts.is_dense(op):
                 return False
-        return bool(origins) and all(map(self._is_whole, definitions(target)))
-
-    def _is_whole(self, op: Op) -> bool:
-        """Whether it is no view, for all that a parameter's callers show."""
-        if op.kind is Kind.PARAMETER:
-            given = [
-                each for op in self._program.graph.arguments(op) if op for each in definitions(op)
-            ]
-            return all(each.kind is Kind.CALL and self._is_dense(each) for each in given)
-        return self._is_dense(op)
-
-    def _is_dense(self, op: Op) -> bool:
-        """Whether it is a new tensor, which shares no storage and is not permuted."""
-        op = identity(op)
-        operation = self._program.operation(op)
-        if not operation:
-            return False
-        name, subject = operation.name, operation.subject
-        if name in _DENSE or name in torch_ops.LIKE or name.endswith("Tensor"):
-            return not name.endswith("Tensor") or not subject or self._is_size_or_list(subject)
-        is_same = operation.writes or name in _SAME_LAYOUT
-        if subject and is_same and name not in torch_ops.RESHAPES:
-            is_private = subject not in subject.function.body.variables or len(subject.users) == 1
-            return is_private and self._is_dense(subject)
-        if "e" not in operation.letters or operation.aliases:
-            return False
-        tensors = [each for each in operation.inputs if not self._is_scalar(each)]
-        return all(self._is_dense(each) or self._is_plain_read(each) for each in tensors)
-
-    def _is_size_or_list(self, given: Op) -> bool:
-        return self._program.known(given).isdisjoint(TENSORS | {Is.ARRAY})
-
-    def _is_plain_read(self, op: Op) -> bool:
-        op = identity(op)
-        op = op.receiver if op.method == "detach" else op
-        return op.kind in (Kind.ATTRIBUTE, Kind.PARAMETER) and op.name not in ("T", "mT")
-
-    def _may_be_parameter(self, op: Op) -> bool:
-        program = self._program
-        if op.method == "state_dict":
-            return True
-        for each in definitions(op):
-            operation = program.operation(each)
-            if operation and each.kind is not Kind.ITEM:
-                if (
-                    operation.name in ("Parameter", "requires_grad_")
-                    or "requires_grad" in each.keywords
-                ):
-                    return True
-                if any(map(self._may_be_parameter, operation.aliased)):
-                    return True
-                continue
-            value = program.value(each)
-            if Is.PARAMETER in value or (each.kind is Kind.ATTRIBUTE and Is.UNKNOWN in value):
-                return True
-            if each.kind in (Kind.ITEM, Kind.ELEMENT, Kind.UNPACK) and Is.CONTAINER not in value:
-                if Is.PARAMETER in program.value(each.args[0]):
-                    return True
-        return False
+        return True
 
     @cached_property
-    def _aliased(self) -> list[Op] | None:
-        """Every tensor of the project whose storage has another holder. None if that is unknown."""
-        found: list[Op] = []
+    def _shared(self) -> list[tuple[Op, Op]] | None:
+        """Each tensor whose storage gets another holder, with the operation that sees to that.
+
+        None if the project does something unknown.
+        """
+        found: list[tuple[Op, Op]] = []
         for module in self._program.project.modules.values():
-            for function in module.functions():
-                for op in function.body.ops:
-                    found += self._shared_by(op)
+            for op in (op for function in module.functions() for op in function.body.ops):
+                if self._converts(op):
+                    return None
+                found += [(tensor, op) for tensor in self._shared_by(op)]
             if not module.is_readable:
                 return None
         return found
 
-    def _shared_by(self, op: Op) -> Iterator[Op]:
-        program = self._program
-        if op.kind is Kind.STORE_ATTRIBUTE and op.name == "data":
-            if not self.is_update(*op.args) and not self._is_dense(op.args[1]):
-                yield from op.args
-        elif op.kind is Kind.STORE_ATTRIBUTE and op.name == "requires_grad":
-            is_made = op.args[0].kind is Kind.CALL and op.args[1].literal is not False
-            yield from [op.args[0]] * (is_made and not self._is_dense(op.args[0]))
-        elif op.method == "state_dict":
-            is_optimizer = is_only(program.local_value(op.receiver), frozenset({Is.RECORD}))
-            yield from [op] * (not is_optimizer and self._is_kept(op))
-        elif op.kind in (Kind.ELEMENT, Kind.UNPACK):
-            if not program.local_value(op.args[0]).isdisjoint(TENSORS) and self._is_kept(op):
-                yield op.args[0]
-        elif operation := program.operation(op):
-            is_leaf = (
-                operation.name in ("Parameter", "requires_grad_") or "requires_grad" in op.keywords
+    @cached_property
+    def _shares_parameters(self) -> bool:
+        return any(self._may_be_parameter(tensor) for tensor, _ in self._shared or ())
+
+    @cached_property
+    def _shared_places(self) -> dict[Op, list[tuple[Place, Op]]]:
+        found: dict[Op, list[tuple[Place, Op]]] = {}
+        for tensor, sharer in self._shared or ():
+            for place in self._origins(tensor):
+                found.setdefault(place.root, []).append((place, sharer))
+        return found
+
+    def _converts(self, op: Op) -> bool:
+        """Whether something may be given a dtype that the code does not name."""
+        if op.method not in ("to", "type") or not op.inputs[1:]:
+            return False
+        given = [*op.args[1:], *filter(None, [op.keywords.get("dtype"), op.keywords.get("**")])]
+        unknown = [each for each in given if self._dtypes.axis_of(each) in ("", "dtype")]
+        value = self._program.local_value
+        is_named = self._program.symbols.dotted
+        return any(
+            not is_named(each) and each.name != "dtype" and value(each).isdisjoint(TENSORS)
+            for each in unknown
+        )
+
+    def _may_be_parameter(self, op: Op) -> bool:
+        """Or hold some, as a module does."""
+        program, found = self._program, definitions(op)
+        for each in found:
+            operation = program.operation(each)
+            if operation and each.kind is not Kind.ITEM:
+                if _makes_leaf(operation):
+                    return True
+                found += [e for op in operation.aliased for e in definitions(op) if e not in found]
+                continue
+            value = leaves(program.value(each))
+            is_unnamed = each.kind is Kind.ATTRIBUTE and Is.UNKNOWN in value
+            if Is.PARAMETER in value or is_unnamed or self._places.has_parameters(each):
+                return True
+            if each.kind in (Kind.ITEM, Kind.ELEMENT, Kind.UNPACK):
+                if Is.PARAMETER in program.value(each.args[0]):
+                    return True
+        return False
+
+    def _shared_by(self, op: Op) -> Iterable[Op]:
+        program, kind = self._program, op.kind
+        if kind is Kind.STORE_ATTRIBUTE and op.name == "data":
+            is_new = self._layouts.is_update(op.args[0], op.args[1]) or self._layouts.is_dense(
+                op.args[1]
             )
-            subject = operation.subject
-            if operation.name == "set_":
-                yield from operation.inputs
-            elif is_leaf and operation.aliases and subject:
-                is_flag = operation.name == "requires_grad_" and subject.kind is not Kind.CALL
-                yield from () if is_flag or self._is_dense(op) else (op, subject)
-            elif not operation.name.endswith("_") and operation.aliased and self._is_kept(op):
-                is_item = op.kind is Kind.ITEM and program.local_value(op.args[0]).isdisjoint(
-                    TENSORS
-                )
-                yield from () if is_item else operation.aliased
-        elif op.kind is Kind.CALL and self._keeps_arguments(op):
-            yield from (each for each in op.inputs[1:] if self._holds_tensors(each))
+            return () if is_new and self._is_only_for(op) else op.args
+        if kind is Kind.STORE_ATTRIBUTE and op.name == "requires_grad":
+            is_made = op.args[0].kind is Kind.CALL and op.args[1].literal is not False
+            return op.args[:1] if is_made and not self._layouts.is_dense(op.args[0]) else ()
+        if kind is Kind.ATTRIBUTE and op.name == "state_dict":
+            is_optimizer = is_only(program.local_value(op.args[0]), frozenset({Is.RECORD}))
+            calls = [
+                call for call in op.calls() if len(call.inputs) == 1 and not self._is_kept(call)
+            ]
+            return () if is_optimizer or calls == op.users else [op]
+        if kind is Kind.ELEMENT or kind is Kind.UNPACK:
+            is_row = not program.local_value(op.args[0]).isdisjoint(TENSORS)
+            return op.args if is_row and self._is_kept(op) else ()
+        if operation := program.operation(op):
+            return self._aliased_by(op, operation)
+        return self._handed_over(op) if kind is Kind.CALL and not program.callees(op) else ()
 
-    def _keeps_arguments(self, call: Op) -> bool:
-        """Whether a library other than torch gets them, and its result lives on."""
-        dotted = self._program.symbols.callee(call)
-        is_known = dotted.startswith("torch.") or "." not in dotted or dotted in _CONSUMING
-        is_passing = dotted in library.COLLECTING | library.JOINING
-        return not is_known and not is_passing and self._is_kept(call)
+    def _aliased_by(self, op: Op, operation: Operation) -> Iterable[Op]:
+        subject = operation.subject
+        if operation.name == "set_":
+            return operation.inputs
+        if _makes_leaf(operation) and operation.aliases and subject:
+            is_flag = operation.name == "requires_grad_" and subject.kind is not Kind.CALL
+            return () if is_flag or self._layouts.is_dense(op) else (op, subject)
+        is_item = op.kind is Kind.ITEM and self._program.local_value(op.args[0]).isdisjoint(TENSORS)
+        is_new_object = not operation.name.endswith("_") and not is_item
+        is_borrowed = subject is not None and not self._layouts.is_dense(op)
+        return operation.aliased if is_new_object and is_borrowed and self._is_kept(op) else ()
 
-    def _holds_tensors(self, op: Op) -> bool:
-        atoms = (a.atom if isinstance(a, Inside) else a for a in self._program.local_value(op))
-        return not TENSORS.isdisjoint(atoms)
+    def _handed_over(self, call: Op) -> Iterable[Op]:
+        """What code that is not in sight gets, and may keep an alias of."""
+        program, given = self._program, call.inputs[1:]
+        dotted = program.symbols.callee(call)
+        if dotted in _CONSUMING or dotted in _PASSING or dotted.startswith(_TRUSTED):
+            return ()
+        if dotted:
+            return [op for op in given if self._places.has_parameters(op) or self._has_tensors(op)]
+        if call.method in _KEEPING_OBJECTS:
+            return ()
+        # A layer may hand back its input, or a view of it.
+        value = program.local_value(call.args[0])
+        is_plain = all(isinstance(a, Layer) and a.name in torch_ops.PLAIN_LAYERS for a in value)
+        return (
+            ()
+            if is_plain
+            else [op for op in given if Is.PARAMETER in leaves(program.local_value(op))]
+        )
+
+    def _has_tensors(self, op: Op) -> bool:
+        return not leaves(self._program.local_value(op)).isdisjoint(TENSORS)
 
     @memo
     def _is_kept(self, op: Op) -> bool:
-        """Whether an alias may outlast the statement that makes it."""
-        if op in op.function.body.variables:
+        """Whether an alias may outlast the assignment that it was made for, or its statement."""
+        if op in op.function.body.variables and not self._feeds_one_assignment(op):
             return True
         return any(self._is_kept_by(user, op) for user in op.users)
+
+    def _feeds_one_assignment(self, op: Op) -> bool:
+        """Whether a local variable is last used by the first `x.data = y` that follows it."""
+        ops = op.function.body.ops[op.index : op.block.end]
+        store = next((each for each in ops if each.kind is Kind.STORE_ATTRIBUTE), None)
+        if (
+            not store
+            or store.name != "data"
+            or op.function.outer is None
+            or op.function.body.defined
+        ):
+            return False
+        is_quiet = not any(
+            self._program.callees(each)
+            for each in ops[: store.index - op.index]
+            if each.statement is not store.statement
+        )
+        return is_quiet and all(op.index < user.index <= store.index for user in op.users)
 
     def _is_kept_by(self, user: Op, used: Op) -> bool:
         program = self._program
@@ -282,17 +255,30 @@ class Holders:
             is_copy = not program.local_value(user.args[0]).isdisjoint(TENSORS)
             return used is user.args[1] and not is_copy
         if user.kind is Kind.STORE_ATTRIBUTE:
-            return used is user.args[1] and not (
-                user.name == "data" and key(used) == key(user.args[0])
-            )
+            is_itself = user.name == "data" and key(used) == key(user.args[0])
+            return used is user.args[1] and not is_itself
         if operation := program.operation(user):
             is_stored_back = user.kind is Kind.OPERATOR and operation.writes and used.name == "data"
             return used in operation.aliased and not is_stored_back and self._is_kept(user)
         if user.kind is Kind.COLLECT:
             return self._is_kept(user)
+        if callees := program.known_callees(user):
+            parameters = [each for callee in callees for each in callee.parameters(used)]
+            is_read = all(self._is_operand(use, each) for each in parameters for use in each.users)
+            return not parameters or not is_read
         return user.method != "load_state_dict" and program.symbols.callee(user) not in _CONSUMING
 
+    def _is_operand(self, user: Op, used: Op) -> bool:
+        operation = self._program.operation(next(user.calls(), user))
+        return user.kind is Kind.OPAQUE or bool(operation and used not in operation.aliased)
 
-_SAME_LAYOUT = torch_ops.MOVES | torch_ops.words(
-    "Parameter Variable requires_grad_ to type float detach contiguous data"
+
+_KEEPING_OBJECTS = torch_ops.words(
+    "append extend insert add_param_group __init__ update setdefault"
 )
+
+
+def _makes_leaf(operation: Operation) -> bool:
+    return (
+        operation.name in ("Parameter", "requires_grad_") or "requires_grad" in operation.keywords
+    )

@@ -36,7 +36,7 @@ PASSING = words("copy.copy copy.deepcopy typing.cast")
 JOINING = words("zip enumerate itertools.chain")
 CONTAINER_METHODS = words("items values keys get pop setdefault copy popleft")
 NUMBER_FUNCTIONS = words("len int float bool round isinstance hasattr pow range")
-_RECORDS = words(
+RECORDS = words(
     "UserDict UserList UserString SimpleNamespace Namespace ArgumentParser namedtuple NamedTuple "
     "MNIST FashionMNIST CIFAR10 CIFAR100 SVHN BatchEncoding BatchFeature"
 )
@@ -143,7 +143,7 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         return NUMBER
     if dotted in ("str", "repr") or dotted.startswith("os.path."):
         return {Is.TEXT}
-    if name in _RECORDS or dotted.startswith(("pandas.", "PIL.", "sklearn.")):
+    if name in RECORDS or dotted.startswith(("pandas.", "PIL.", "sklearn.")):
         return {Is.RECORD}
     if dotted in PASSING and given:
         return value(given[-1 if name == "cast" else 0])

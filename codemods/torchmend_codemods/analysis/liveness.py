@@ -147,7 +147,10 @@ class Liveness:
             known = {alias for each in saved for alias in places.aliases(each)}
             shared = [each for each in aliases if overlap([each], known)]
             is_same = any(self._is_same_object(saver, op, each.root) for each in shared)
-            both_outer = all(any(p.outlives(function) for p in side) for side in (known, aliases))
+            is_outer = place.root.function is not function or any(
+                p.outlives(function) for p in aliases
+            )
+            both_outer = is_outer and any(p.outlives(function) for p in known)
             if both_outer and not shared:
                 is_same = any(places.may_meet(each, place) for each in saved)
             if is_same and self._effects.is_open(window, saver, op, is_early):

@@ -18,7 +18,7 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, Layer, is_only
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, leaves
 
 GRAD = "grad"
 _HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite height.
@@ -92,6 +92,13 @@ def in_order(places: Iterable[Place]) -> list[Place]:
     return sorted(places, key=lambda place: (position(place.root), place.path))
 
 
+def _seen_from(place: Place, function: Function) -> Place:
+    """A method that was bound in one method, and is called in another, has the same `self`."""
+    home = place.root.function
+    is_same = place.root is home.this and home.owner is function.owner and function.this
+    return Place(function.this, place.path) if is_same and function.this else place
+
+
 class Places:
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -115,11 +122,12 @@ class Places:
         found = (
             each for each in self.aliases(place) if each.root is not new and not each.is_gradient
         )
-        is_global = place.root.function.outer is None
+        # What another function made, and a closure or a global variable keeps, has that name anywhere.
+        is_kept = place.root.function is not function and place.root.kind is Kind.CALL
         return [
             each
             for each in found
-            if each.outlives(function) and (is_global or each.root.function.outer)
+            if (is_kept and each == place) or (each.outlives(function) and each.root.function.outer)
         ]
 
     def at_caller(self, place: Place, call: Call) -> set[Place]:
@@ -130,12 +138,15 @@ class Places:
             return set()
         argument = call.argument(place.root)
         if argument:
-            return {each.plus(*place.path) for each in self.named(argument)}
+            return {
+                _seen_from(each, call.op.function).plus(*place.path)
+                for each in self.named(argument)
+            }
         if call.given is not None and place.root.name != ANY:
             return set()
         # Some argument of the call, or something inside one.
         is_tensor = self._program.may_be_tensor
-        passed = (op for op in call.op.inputs[1:] if self._has_parameters(op) or is_tensor(op))
+        passed = (op for op in call.op.inputs[1:] if self.has_parameters(op) or is_tensor(op))
         likely = (op for op in passed if not names.suggests_options(names.name_of(op)))
         given = {each for op in likely for each in self.named(op)}
         inner = {each.plus(ANY, *place.path) for each in given if place.path}
@@ -271,15 +282,13 @@ class Places:
         # An object that something unseen made may hold whatever that was given.
         is_layer = any(not isinstance(a, Is) for a in self._program.local_value(call.args[0]))
         given = [*call.inputs[1:], *([call.receiver] if call.method and not is_layer else [])]
-        for held in (each for op in filter(self._has_parameters, given) for each in self.named(op)):
+        for held in (each for op in filter(self.has_parameters, given) for each in self.named(op)):
             yield held.plus(ANY, GRAD) if place.is_gradient else held.plus(ANY)
             yield from [held] * (path[0] == "param_groups" or path == (ANY,))
 
-    def _has_parameters(self, op: Op) -> bool:
+    def has_parameters(self, op: Op) -> bool:
         """Whether it is a module, an optimizer or a list of parameters, by type or by name."""
-        for atom in self._program.local_value(op):
-            while isinstance(atom, Inside):
-                atom = atom.atom
+        for atom in leaves(self._program.local_value(op)):
             if atom is Is.PARAMETER or atom is Is.MODULE or isinstance(atom, Layer):
                 return True
             if isinstance(atom, Instance) and self._program.classes.is_module(atom.cls):
@@ -287,7 +296,9 @@ class Places:
             if atom is Is.TENSOR and op.kind is Kind.COLLECT:
                 return True
         name = names.name_of(op)
-        return names.suggests_model(name) or name.endswith(("params", "parameters", "optimizer"))
+        is_result = op.kind is Kind.CALL and op not in op.function.body.variables
+        is_model = names.suggests_model(name) and not is_result and not names.suggests_tensor(name)
+        return is_model or name.endswith(("params", "parameters", "optimizer"))
 
     def _is_inherited(self, call: Op, name: str) -> bool:
         classes = (a.cls for a in self._program.local_value(call) if isinstance(a, Instance))
@@ -301,14 +312,17 @@ class Places:
         first, second = map(self.aliases, pair)
         if overlap(first, second):
             return (True,)
-        for one, other in product(
-            *([p for p in side if p.root.kind is Kind.PARAMETER] for side in (first, second))
-        ):
-            if one.root.function is other.root.function and one.root is not other.root:
-                for call in self._program.graph.callers(one.root.function, False).calls:
-                    pairs = product(self.at_caller(one, call), self.at_caller(other, call))
-                    if any(map(self._meetings.ask, pairs)):
-                        return (True,)
+        saved = [place for place in first if place.root.kind is Kind.PARAMETER]
+        for one, other in product(saved, second):
+            home, is_given = one.root.function, other.root.kind is Kind.PARAMETER
+            is_sibling = is_given and other.root.function is home and other.root is not one.root
+            is_kept = other == pair[1] and not is_given and other.root.function is not home
+            for call in (
+                self._program.graph.callers(home, False).calls if is_sibling or is_kept else ()
+            ):
+                pairs = product(self.at_caller(one, call), self.at_caller(other, call))
+                if any(map(self._meetings.ask, pairs)):
+                    return (True,)
         return ()
 
     def _origin(self, place: Place) -> Iterator[Place]:

@@ -52,6 +52,13 @@ class Program:
         found = self.operations.as_method(op)
         return found if found and self.may_be_tensor(op.receiver) else None
 
+    def known_callees(self, op: Op) -> list[Call]:
+        """Like `callees`, asking callers where the code around the call does not say."""
+        if op.kind is not Kind.CALL or self.symbols.callee(op) or self.operation(op):
+            return []
+        value = self.known(op.args[0])
+        return [] if is_open(value) else self.graph.callees(op, value)
+
     @memo
     def callees(self, op: Op) -> list[Call]:
         """The functions of the project that a call runs."""

@@ -13,6 +13,7 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
+_MADE = re.compile(r" = ([\w.]+)\(")
 _MEMBERS = torch_ops.words(
     "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "
     "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
@@ -45,6 +46,10 @@ class Receivers:
         value = program.value(op)
         if is_open(value) and value.isdisjoint(TENSORS):
             value |= self._by_attribute_name(op)
+        member = identity(op)
+        if member.kind is Kind.ATTRIBUTE and member.name in torch_ops.PARAMETER_NAMES:
+            if is_open(program.value(member.args[0])):
+                value |= self._records_stored_as(member.name)
         has_tensors = not value.isdisjoint(TENSORS)
         if self._has_own_data(value):
             return Receiver.MIXED if has_tensors else Receiver.OTHER
@@ -97,6 +102,17 @@ class Receivers:
                 if op.kind is Kind.STORE_ATTRIBUTE:
                     found.append(program.local_value(op.args[1]))
         return frozenset().union(*found)
+
+    @memo
+    def _records_stored_as(self, name: str) -> Value:
+        """What the project keeps under a parameter's name that has a `data` of its own."""
+        program, found = self._program, []
+        for file, offsets in program.classes.mentions(name, None):
+            made = ((at, _MADE.match(file.text, at + len(name))) for at in offsets)
+            likely = [at for at, match in made if match and program.classes.may_be_record(match[1])]
+            found += [op for op in file.named(name, likely) if op.kind is Kind.STORE_ATTRIBUTE]
+        values = (program.local_value(store.args[1]) for store in found)
+        return frozenset().union(*filter(self._has_own_data, values))
 
     def _is_used_as_tensor(self, op: Op) -> bool:
         records = self._program.classes.records_with

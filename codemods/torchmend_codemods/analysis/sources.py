@@ -106,12 +106,17 @@ class Sources:
 
     def _called(self, call: Op) -> Iterator[Source]:
         program = self._program
-        dotted, callees = program.symbols.callee(call), program.callees(call)
+        dotted, callees = (
+            program.symbols.callee(call),
+            program.callees(call) or program.known_callees(call),
+        )
         is_one = len(call.args) == 2 and not call.keywords
         if is_one and (
             dotted in library.COLLECTING | library.PASSING or dotted.endswith(_FLATTENING)
         ):
             yield from self.of(call.args[1])
+        elif dotted == "torch.autograd.grad" and (inputs := call.argument(1, "inputs")):
+            yield from self.of(inputs)
         elif group := self._unflattened(call):
             yield from self.of(group)
         elif callees and not any(each.this is call for each in callees):
@@ -216,6 +221,8 @@ class Sources:
         if op.kind is Kind.CALL and program.symbols.callee(op) in ("min", "max", "abs"):
             return all(map(self.is_number, op.args[1:]))
         value = program.known(op)
+        if Is.COMPLEX in value:
+            return False
         if is_only(value, NUMBER | {Is.TEXT}):
             return True
         is_unknown = value.isdisjoint(TENSORS | {Is.ARRAY, Is.CONTAINER})
@@ -261,10 +268,10 @@ class Sources:
         ):
             return [Source(Role.IS, op)]
         given_ones = operation.operands[1:] if name in ("to", "type") else ()
-        meant = [each for each in given_ones if self._axis_of(each) in (axis, "")]
+        meant = [each for each in given_ones if self.axis_of(each) in (axis, "")]
         return [source for each in meant for source in self._named(each)]
 
-    def _axis_of(self, given: Op) -> str:
+    def axis_of(self, given: Op) -> str:
         """Whether an argument of `to` is a dtype, a device, or may be both."""
         given = identity(given)
         name, dotted = names.name_of(given), self._program.symbols.dotted(given)

@@ -36,6 +36,7 @@ from torchmend_codemods.analysis.values import (
     holding,
     is_only,
     item,
+    leaves,
 )
 
 # What callers pass for a parameter; None stands for a caller that passes something unseen.
@@ -90,7 +91,8 @@ class Types:
         if kind is Kind.PARAMETER:
             return {*self._parameter(op), *self._given_traits(op)}
         if kind is Kind.CONSTANT:
-            return (_CONSTANTS.get(type(op.literal), Is.NUMBER),)
+            is_complex = type(op.literal) is complex
+            return (_CONSTANTS.get(type(op.literal), Is.NUMBER), *[Is.COMPLEX] * is_complex)
         if kind is Kind.FREE or kind is Kind.IMPORT:
             return self._named(op)
         if kind is Kind.PHI:
@@ -154,7 +156,7 @@ class Types:
             methods = self._classes.methods(cls, "__getitem__")
             found.update(*map(self._solver.ask, methods), () if methods else UNKNOWN)
         if op.name == "params" and Is.UNKNOWN in container:
-            found |= holding({Is.PARAMETER})
+            found = found - UNKNOWN | holding({Is.PARAMETER})
         return found
 
     def _narrowed(self, op: Op) -> Iterable[Atom]:
@@ -305,7 +307,7 @@ class Types:
             if store.kind is Kind.STORE_ITEM:
                 found |= self._local._stored_item(store, self._local.value(store.args[0]))
                 continue
-            is_given = any(op.kind is Kind.PARAMETER for op in definitions(store.args[1]))
+            is_given = self._local is not self and self._is_given(store.args[1])
             stored = (self if is_given else self._local).value(store.args[1])
             found |= (
                 {Is.BUFFER, *(stored & TRAITS)} if torch_ops.registers_buffer(store) else stored
@@ -313,6 +315,19 @@ class Types:
         if not self._defines(cls, name) and not self._classes.is_tensor(cls):
             found |= _conventional(name)
         return found
+
+    def _is_given(self, stored: Op) -> bool:
+        """Whether it is an argument, or a list of its items, or it moved to a device."""
+        found = definitions(stored)
+        for op in found:
+            if op.kind is Kind.PARAMETER:
+                return True
+            is_listed = self._symbols.callee(op) in library.COLLECTING | library.PASSING
+            inner = (
+                [op.receiver] if op.method in torch_ops.MODULE_METHODS else op.args[1:] * is_listed
+            )
+            found += [each for given in inner for each in definitions(given) if each not in found]
+        return False
 
     def _traits_inside(self, cls: Function) -> Iterator[Atom]:
         for each in self._classes.lineage(cls):
@@ -324,9 +339,7 @@ class Types:
 
     def _module_traits(self, module: Value, is_module: bool = True) -> Iterator[Atom]:
         """The traits of the parameters in a module, or of a parameter."""
-        for atom in module:
-            while isinstance(atom, Inside):
-                atom = atom.atom
+        for atom in leaves(module):
             if isinstance(atom, Instance):
                 yield from self._solver.ask((atom.cls, ANY)) & TRAITS
             if is_module or isinstance(atom, (Layer, Instance)) or atom is Is.PARAMETER:
@@ -348,6 +361,9 @@ class Types:
             yield from library.operation_result(operation, self.value)
             yield from self._made_in(call)
             return
+        if dotted == "map" and call.args[1:]:
+            mapped = [atom for atom in self.value(call.args[1]) if isinstance(atom, Function)]
+            yield from holding(NOTHING.union(*map(self._solver.ask, mapped)))
         if call.method and not dotted:
             yield from self._method_result(call)
         # Callers are asked what a parameter is that gets called, but not how that was built.
@@ -426,6 +442,10 @@ class Types:
         if name in torch_ops.GIVES_SAME_MODULE:
             yield from {atom, *(owner & TRAITS), *(a for a in owner if isinstance(a, Inside))}
             yield from library.traits_of_call(name, call.keywords, self.value)
+            if name == "to" and any(
+                names.suggests_dtype(names.name_of(op)) for op in call.args[1:]
+            ):
+                yield Is.FOREIGN
             return
         held = _LISTS.get(name.removeprefix("named_"))
         if held is None:

@@ -139,6 +139,16 @@ def arithmetic(left: Value, right: Value) -> set[Atom]:
 _KEPT_BY_ARITHMETIC = frozenset({Is.UNKNOWN, Is.ARRAY, Is.TEXT, Is.CONTAINER})
 
 
+def leaves(value: Value) -> set[Atom]:
+    """What it is, or holds at any depth."""
+    found: set[Atom] = set()
+    for atom in value:
+        while isinstance(atom, Inside):
+            atom = atom.atom
+        found.add(atom)
+    return found
+
+
 def kinds(value: Value) -> Value:
     """The value without its traits, and without None, on which any use would raise."""
     return value - TRAITS - {Is.NONE}

@@ -141,7 +141,7 @@ def _gathers(facts: Facts, site: Site, written: Obstacle | None) -> bool:
     if _is_empty(facts, value):
         return not facts.analysis.construction.is_unshared(site.receiver, site.op)
     is_in_pass = written is not None and written.cause is Cause.IN_PASS
-    is_updated = facts.analysis.holders.is_update(site.receiver, value)
+    is_updated = facts.analysis.layouts.is_update(site.receiver, value)
     return is_in_pass and not is_updated and bool(facts.once(_empties))
 
 

@@ -36,7 +36,7 @@ def find(facts: Facts) -> Iterator[Finding]:
 def _rewrite(facts: Facts, site: Site, call: Op) -> tuple[list[Edit], GradMode]:
     dropped, tensor = Read(facts.span(site.node), False), facts.span(site.node.value)
     is_value = call.method == "set_" and len(call.inputs) == 2 and call is site.top
-    if is_value and facts.analysis.holders.is_update(site.receiver, call.inputs[1]):
+    if is_value and facts.analysis.layouts.is_update(site.receiver, call.inputs[1]):
         method = Replace(facts.span(call.args[0].node), "{0}.copy_", (tensor,))
         return [method], "no_grad"
     is_plain = not facts.analysis.gradients.is_tracked(site.receiver, by_callers=True)

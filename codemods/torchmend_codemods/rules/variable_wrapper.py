@@ -8,17 +8,18 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.ir import Kind, Op, uses
+from torchmend_codemods.analysis.ir import Kind, Op, definitions, uses
+from torchmend_codemods.analysis.values import Layer
 from torchmend_codemods.causes import Cause, Obstacle
-from torchmend_codemods.edits import Edit, Guard, KeepImport, Replace
+from torchmend_codemods.edits import Edit, Guard, KeepImport, Remove, Replace
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import reports
 from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
 
 _MENTION = re.compile(r"Variable(?:\s*\(| as )")
-# What changes the tensor object itself, and so tells an alias from its source.
-_ON_THE_OBJECT = torch_ops.RESHAPES | torch_ops.FLAG_SETTERS | {"data", "grad"}
+_NEW_OBJECTS = ("data", "detach", "from_numpy")
+_KEEPING = (Kind.COLLECT, Kind.PHI, Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE)
 
 
 def offsets(text: str) -> Iterator[int]:
@@ -48,6 +49,7 @@ def _finding(facts: Facts, call: Op) -> Finding:
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
     else:
         edits.append(_unwrapped(facts, call, flags.get("requires_grad")))
+        edits += [Remove(facts.span(call.statement))] * _is_idle(facts, call)
         edits += [KeepImport(name) for name in _exported(facts)]
     volatile = call.keywords.get("volatile")
     if (
@@ -82,15 +84,8 @@ def _exported(facts: Facts) -> Iterator[str]:
 
 
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
-    given, body = call.args[1], call.function.body
     wants_grad = flag is not None and getattr(flag, "value", ...) is not False
-    is_named = given in body.variables or given.node is not call.node.args[0]
-    operation = None if is_named else facts.program.operation(given)
-    is_own = bool(operation and (not operation.aliases or operation.name in _NEW_OBJECTS))
-    is_own = is_own or bool(operation and operation.writes and _is_new(facts, operation.subject))
-    is_changed = wants_grad or any(_changes_object(user, used) for user, used in uses(call))
-    is_constant = not facts.analysis.gradients.is_tracked(given, by_callers=True)
-    template = "{0}" if is_constant and (is_own or not is_changed) else "{0}.detach()"
+    template = "{0}" if _is_needless(facts, call, wants_grad) else "{0}.detach()"
     parts = [facts.span(call.node.args[0])]
     if wants_grad and flag is not None:
         is_true = getattr(flag, "value", ...) is True
@@ -99,22 +94,76 @@ def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
     return Replace(facts.span(call.node), template, tuple(parts))
 
 
-_NEW_OBJECTS = ("data", "detach", "from_numpy")
+def _is_needless(facts: Facts, call: Op, wants_grad: bool = False) -> bool:
+    """Whether the tensor has no graph, and nothing can tell it from a second object for it."""
+    if facts.analysis.gradients.is_tracked(call.args[1], by_callers=True):
+        return False
+    return _is_own(facts, call.args[1], call) or (not wants_grad and _is_only_read(facts, call))
 
 
-def _is_new(facts: Facts, op: Op | None) -> bool:
-    operation = facts.program.operation(op) if op and op not in op.function.body.variables else None
-    return bool(operation and not operation.aliases)
+def _is_own(facts: Facts, op: Op, user: Op) -> bool:
+    """Whether it is a new tensor object, which nothing but `user` gets from then on."""
+    if op.block.loop is not user.block.loop or (
+        op.function.body.defined and op in op.function.body.variables
+    ):
+        return False
+    if any(other.index > user.index or other.kind in _KEEPING for other in op.users):
+        return False
+    if op.kind in (Kind.UNPACK, Kind.ELEMENT):
+        whole = op.args[0].args[0] if op.args[0].kind is Kind.ELEMENT else op.args[0]
+        return all(
+            facts.program.symbols.callee(each).endswith(".DataLoader")
+            for each in _sources(facts, whole)
+        )
+    operation = facts.program.operation(op)
+    if operation is None or not operation.aliased or operation.name in _NEW_OBJECTS:
+        return operation is not None
+    return _is_own(facts, operation.aliased[0], op)
 
 
-def _changes_object(user: Op, used: Op) -> bool:
-    """Whether a use may treat the wrapper otherwise than the tensor that it wraps."""
-    if user.kind is Kind.STORE_ATTRIBUTE:
-        return True
-    is_read = user.name == "data" and not any(
-        each.name in torch_ops.RESHAPES for each in user.users
+def _sources(facts: Facts, op: Op) -> list[Op]:
+    found = definitions(op)
+    for each in found:
+        if each.kind is Kind.PARAMETER and all(given := facts.program.graph.arguments(each)):
+            found += [op for op in filter(None, given) if op not in found]
+        elif each.kind is Kind.FREE:
+            found += [op for op in facts.program.symbols.bindings(each) if op not in found]
+    return [each for each in found if each.kind not in (Kind.PARAMETER, Kind.FREE)] or [op]
+
+
+def _is_only_read(facts: Facts, op: Op) -> bool:
+    """Whether every use computes something new from it, or looks at its metadata."""
+    program = facts.program
+    if any(program.symbols.loads(op)):
+        return False
+    for use, used in uses(op):
+        user = next(use.calls(), use) if use.kind is Kind.ATTRIBUTE else use
+        operation = program.operation(user)
+        if operation and used in (*operation.written, *operation.aliased):
+            is_read = user.name == "data" or not (operation.name.endswith("_") or operation.written)
+            if not is_read or not _is_only_read(facts, user):
+                return False
+        elif not operation and user.name not in torch_ops.METADATA:
+            layers = program.known(user.args[0]) if user.kind is Kind.CALL else ()
+            if not layers or not all(isinstance(a, Layer) and not a.is_varied for a in layers):
+                return False
+    return True
+
+
+def _is_idle(facts: Facts, call: Op) -> bool:
+    """Whether the statement would become `x = x`, or `x, y = x, y`."""
+    statement, at = call.statement, call.function.body.at
+    if not isinstance(statement, ast.Assign) or len(statement.targets) > 1:
+        return False
+    targets, values = (
+        getattr(side, "elts", [side]) for side in (statement.targets[0], statement.value)
     )
-    return user.kind is Kind.ATTRIBUTE and user.name in _ON_THE_OBJECT and not is_read
+    return len(targets) == len(values) and all(
+        isinstance(target, ast.Name)
+        and ast.unparse(value) == f"{ast.unparse(call.node.func)}({target.id})"
+        and _is_needless(facts, at[value])
+        for target, value in zip(targets, values, strict=True)
+    )
 
 
 def _guards(facts: Facts, call: Op) -> list[Edit]:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from torchmend_codemods.edits import (
     Change,
-    Decorate,
     Edit,
     Guard,
     KeepValue,
     Read,
+    Remove,
     Replace,
     Span,
     ToCall,
@@ -29,10 +29,10 @@ from torchmend_codemods.transforms import (
     blocks,
     calls,
     continuations,
-    decorators,
     fstrings,
     imports,
     reads,
+    removals,
     replacements,
     unfolding,
     values,
@@ -55,7 +55,7 @@ _KINDS: dict[type, _Kind] = {
     KeepValue: _Kind(values.plan),
     ToCall: _Kind(calls.plan, lambda edit: [edit.statement] * edit.value_first),
     Guard: _Kind(blocks.plan, lambda edit: [edit.statement]),
-    Decorate: _Kind(decorators.plan),
+    Remove: _Kind(removals.plan),
 }
 
 

@@ -12,12 +12,11 @@ from itertools import pairwise, takewhile
 import libcst as cst
 
 from torchmend_codemods.edits import Change, compose, splice
-from torchmend_codemods.transforms import continuations
+from torchmend_codemods.transforms import continuations, removals
 from torchmend_codemods.transforms.code import DEFINITIONS, Code, Place, blocks_of
 from torchmend_codemods.transforms.fragments import StatementTransformer, rewrite_statements
 from torchmend_codemods.transforms.names import Names, bound_name
 from torchmend_codemods.transforms.steps import Job, Level, Step, rewriting, run_steps, writing
-from torchmend_codemods.transforms.tokens import comments
 
 _Import = ast.Import | ast.ImportFrom
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
@@ -145,7 +144,7 @@ def without_unused(code: Code, changes: list[Change], exported: Container[str]) 
         elif new.owns_lines(place):
             if sum(other.block is place.block for other in removed) + 1 < len(place.block):
                 removed.append(place)
-    steps += [*continuations.plan(new, steps), *_removals(new, removed)]
+    steps += [*continuations.plan(new, steps), *removals.of_places(new, removed)]
     return compose(changes, new.text, run_steps(new, steps))
 
 
@@ -163,26 +162,3 @@ def _used_names(code: Code) -> set[str]:
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             texts += [node.value] if _TYPE_OR_NAME.fullmatch(node.value) else []
     return set(_NAME.findall(" ".join(texts)))
-
-
-def _removals(code: Code, places: list[Place]) -> Iterator[Step]:
-    runs: list[list[int]] = []
-    for place in places:
-        first, last = place.node.lineno, place.node.end_lineno or 0
-        if notes := comments(code.text[slice(*code.lines(place))]):
-            yield writing(*code.lines(place), f"\n{code.indent(first)}".join(notes))
-        elif runs and not code.text[code.line_start(runs[-1][1] + 1) : place.span.start].strip():
-            runs[-1][1] = last
-        else:
-            runs.append([first, last])
-    for first, last in runs:
-        above, below = _blank_lines(code, first, -1), _blank_lines(code, last, 1)
-        # Of the gaps on both sides the wider one stays, and none at the start of a block.
-        is_first = first == 1 or code.line(first - 1).endswith(":")
-        last += below if is_first else min(above, below)
-        yield writing(code.line_start(first), code.line_start(last + 1), "")
-
-
-def _blank_lines(code: Code, line: int, direction: int) -> int:
-    lines = range(line + direction, code.line_at(len(code.text)) if direction > 0 else 0, direction)
-    return len(list(takewhile(lambda other: not code.line(other).strip(), lines)))

@@ -149,12 +149,9 @@ class Names:
             return name
         eager = [b.place for b in self._torch_imports if not b.scope and _has_run(b, place)]
         beside = min(eager, key=lambda p: (len(list(p.outward())), p.span), default=None)
-        # TorchScript has no import statement. Otherwise the file keeps loading without torch.
-        self.missing[
-            MissingImport(
-                name, None if beside or _SCRIPTING.search(self._code.text) else function, beside
-            )
-        ] = None
+        # A file that takes care to load without torch still does, unless TorchScript may read it.
+        is_lazy = self._torch_imports and not beside and not _SCRIPTING.search(self._code.text)
+        self.missing[MissingImport(name, function if is_lazy else None, beside)] = None
         return name
 
     def _uses_starred_torch(self, function: Place | None, place: Place) -> bool:

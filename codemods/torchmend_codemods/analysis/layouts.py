@@ -1,0 +1,150 @@
+"""Which tensors are new, and have the shape and strides of another."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Kind, Op, identity, key
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.sources import Sources
+from torchmend_codemods.analysis.values import TENSORS, Is, is_only
+
+_SIZED = (torch_ops.FACTORIES | torch_ops.NEW) - {"tensor", "new_tensor", "normal"}
+_SAME_LAYOUT = torch_ops.MOVES | torch_ops.words(
+    "Parameter Variable requires_grad_ to type float detach contiguous data"
+)
+_PARAMETERS = frozenset({Is.PARAMETER})
+
+
+class _Inside(NamedTuple):
+    """The calls that lead from the assignment into a helper."""
+
+    call: Call
+    outer: _Inside | None
+
+
+class Layouts:
+    def __init__(self, program: Program, dtypes: Sources) -> None:
+        self._program, self._dtypes = program, dtypes
+
+    def is_update(self, target: Op, value: Op, inside: _Inside | None = None) -> bool:
+        """Whether the value is a new tensor that is laid out like the target."""
+        value = _undetached(value)
+        operation = self._program.operation(value)
+        if operation is None:
+            return self._returns_update(target, value, inside)
+        name, subject = operation.name, operation.subject
+        if value.kind is Kind.ITEM or "memory_format" in operation.keywords or subject is None:
+            return False
+        if operation.writes:
+            return name not in torch_ops.RESHAPES and self.is_update(target, subject, inside)
+        if name in torch_ops.LIKE:
+            return self._is_alike(subject, target, inside)
+        if name in _SIZED:
+            size = operation.operands[name in torch_ops.NEW :][:1]
+            is_contiguous = not self._program.features.has(Feature.PERMUTING)
+            return bool(size) and is_contiguous and _is_shape_of(size[0], target)
+        tensors = [op for op in operation.inputs if not self._is_scalar(op, inside)]
+        is_elementwise = "e" in operation.letters and not operation.aliases and bool(tensors)
+        return is_elementwise and all(self._is_alike(op, target, inside) for op in tensors)
+
+    def _returns_update(self, target: Op, call: Op, inside: _Inside | None) -> bool:
+        """Whether a helper computes one, and does nothing else with it."""
+        callees, outer = self._program.known_callees(call), inside
+        while outer:
+            if any(each.function is outer.call.function for each in callees):
+                return False
+            outer = outer.outer
+        results = [
+            (each, op.args[0]) for each in callees for op in each.function.body.exits if op.args
+        ]
+        return bool(results) and all(
+            len(result.users) == 1
+            and not callee.function.decorators[callee.function.has_decorator("staticmethod") :]
+            and self.is_update(target, result, _Inside(callee, inside))
+            for callee, result in results
+        )
+
+    def _is_scalar(self, op: Op, inside: _Inside | None) -> bool:
+        op = identity(op)
+        if inside and op.kind is Kind.PARAMETER and (given := inside.call.argument(op)):
+            return self._is_scalar(given, inside.outer)
+        operation = self._program.operation(op)
+        is_reduced = (
+            operation and operation.name in torch_ops.REDUCTIONS and len(operation.inputs) == 1
+        )
+        return bool(is_reduced) or self._dtypes.is_number(op)
+
+    def _is_alike(self, op: Op, target: Op, inside: _Inside | None) -> bool:
+        """Whether it is x, its gradient, what x was made like, its twin, or an update of those."""
+        op, target = _undetached(op), identity(target)
+        if inside and op.kind is Kind.PARAMETER and (given := inside.call.argument(op)):
+            return self._is_alike(given, target, inside.outer)
+        root, *steps = spelled = key(op)
+        if spelled in (key(target), (*key(target), "grad")):
+            return True
+        if isinstance(root, Op) and steps in ([], ["grad"]):
+            if root is self._pattern(target) or self._is_twin(root, target):
+                return True
+        return self.is_update(target, op, inside)
+
+    def _pattern(self, op: Op) -> Op | None:
+        """The tensor that `op` was cloned from, or made like."""
+        while (operation := self._program.operation(op := identity(op))) and operation.subject:
+            if operation.name in torch_ops.LIKE or operation.name == "clone":
+                return _undetached(operation.subject)
+            if operation.name not in _SAME_LAYOUT and not operation.writes:
+                break
+            op = operation.subject
+        return None
+
+    def _is_twin(self, op: Op, target: Op) -> bool:
+        """Whether one `zip` pairs the parameter with one of another model, or with its gradient."""
+        mine, theirs = (each.args[0] if each.kind is Kind.UNPACK else each for each in (target, op))
+        if not mine.kind is theirs.kind is Kind.ELEMENT or mine.node is not theirs.node:
+            return False
+        program = self._program
+        is_gradient = program.symbols.callee(identity(theirs.args[0])) == "torch.autograd.grad"
+        is_parameter = [is_only(program.value(each), _PARAMETERS) for each in (target, op)]
+        return is_parameter[0] and (is_gradient or is_parameter[1])
+
+    def is_dense(self, op: Op) -> bool:
+        """Whether it is a new tensor, which shares no storage and has no gaps or repeats."""
+        operation = self._program.operation(identity(op))
+        if not operation:
+            return False
+        name, subject = operation.name, operation.subject
+        if name in torch_ops.FACTORIES | torch_ops.NEW | torch_ops.LIKE:
+            return True
+        if name.endswith("Tensor"):
+            return not subject or self._program.known(subject).isdisjoint(TENSORS | {Is.ARRAY})
+        if (
+            subject
+            and (operation.writes or name in _SAME_LAYOUT)
+            and name not in torch_ops.RESHAPES
+        ):
+            is_private = subject not in subject.function.body.variables or len(subject.users) == 1
+            return is_private and self.is_dense(subject)
+        is_permuted = self._program.features.has(Feature.PERMUTING) and any(
+            (inner := self._program.operation(each))
+            and inner.aliases
+            and inner.name not in _SAME_LAYOUT
+            for each in operation.inputs
+        )
+        return "e" in operation.letters and not operation.aliases and not is_permuted
+
+
+def _undetached(op: Op) -> Op:
+    op = identity(op)
+    while op.method == "detach" or (op.kind is Kind.ATTRIBUTE and op.name == "data"):
+        op = identity(op.receiver if op.kind is Kind.CALL else op.args[0])
+    return op
+
+
+def _is_shape_of(size: Op, target: Op) -> bool:
+    member = size.args[0] if size.kind is Kind.CALL and len(size.args) == 1 else size
+    is_shape = member.kind is Kind.ATTRIBUTE and member.name in ("shape", "size")
+    return is_shape and key(member.args[0]) == key(target)
