@@ -3,8 +3,10 @@ BIN := .venv/bin
 
 .PHONY: demo test lint docs
 
+# On a copy, since in place the other fixtures of this repository would count as evidence.
 demo: .venv/product
-	$(BIN)/torchmend diff fixtures/legacy
+	folder=$$(mktemp -d) && cp fixtures/legacy/*.py "$$folder" && cd "$$folder" && \
+	"$(abspath $(BIN))/torchmend" diff; status=$$?; rm -r "$$folder"; exit $$status
 
 test: .venv/tools
 	$(BIN)/pytest -n auto

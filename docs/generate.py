@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from rich.console import Console
@@ -28,11 +30,11 @@ def rule_reference():
     return "\n\n".join(parts) + "\n"
 
 
-def picture():
+def picture(folder):
     command = ["diff", "--color", "always", "main.py"]
     output = subprocess.run(
         [sys.executable, "-m", "torchmend", *command],
-        cwd=DOCS.parent / "fixtures/legacy",
+        cwd=shutil.copytree(DOCS.parent / "fixtures/legacy", Path(folder, "legacy")),
         env={**os.environ, "COLUMNS": str(COLUMNS)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -50,4 +52,5 @@ def picture():
 
 if __name__ == "__main__":
     (DOCS / "rules.md").write_text(rule_reference())
-    (DOCS / "preview.svg").write_text(picture())
+    with tempfile.TemporaryDirectory() as scratch:
+        (DOCS / "preview.svg").write_text(picture(scratch))

@@ -154,9 +154,23 @@ class Gradients:
         if kind is Kind.OPERATOR:
             is_cut = user.name in torch_ops.COMPARISONS or self._is_grad_off(user)
             return set(), [] if is_cut else [user]
+        if kind is Kind.UNPACK and self._is_detached_part(user):
+            return set(), []
         if kind is Kind.ITEM and user.args[0] is not used and not self.is_tensor(used):
             return set(), []
         return set(), [user] if kind in _HOLDING or kind is Kind.DEFINE else []
+
+    def _is_detached_part(self, part: Op) -> bool:
+        """Whether a function returns a tuple with no graph at this position."""
+        callees = self._program.callees(part.args[0])
+        results = [op.args[0] for call in callees for op in call.function.body.exits if op.args]
+        at = int(part.name) if part.name.isdigit() else -1
+        is_tuple = all(each.name == "tuple" and 0 <= at < len(each.args) for each in results)
+        return (
+            bool(results)
+            and is_tuple
+            and not any(self.is_tracked(each.args[at]) for each in results)
+        )
 
     def is_tensor(self, op: Op) -> bool:
         """Whether its definition or its name speaks for a tensor."""

@@ -16,6 +16,7 @@ _SIZED = (torch_ops.FACTORIES | torch_ops.NEW) - {"tensor", "new_tensor", "norma
 _SAME_LAYOUT = torch_ops.MOVES | torch_ops.words(
     "Parameter Variable requires_grad_ to type float detach contiguous data"
 )
+_PERMUTING = frozenset(Feature.PERMUTING.words) | {"t", "T", "mT"}
 _PARAMETERS = frozenset({Is.PARAMETER})
 
 
@@ -128,12 +129,8 @@ class Layouts:
         ):
             is_private = subject not in subject.function.body.variables or len(subject.users) == 1
             return is_private and self.is_dense(subject)
-        is_permuted = self._program.features.has(Feature.PERMUTING) and any(
-            (inner := self._program.operation(each))
-            and inner.aliases
-            and inner.name not in _SAME_LAYOUT
-            for each in operation.inputs
-        )
+        inner = filter(None, map(self._program.operation, operation.inputs))
+        is_permuted = any(each.name in _PERMUTING for each in inner)
         return "e" in operation.letters and not operation.aliases and not is_permuted
 
 

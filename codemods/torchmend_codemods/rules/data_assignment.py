@@ -186,12 +186,32 @@ RULE = Rule(
         for p in critic.parameters():
             p.data = p.data.clamp(-0.1, 0.1)
 
-    def fuse(kernel):
+    def prune(layer, rows):
+        layer.weight.data = layer.weight.data[:rows].clone()
+
+    def fused(kernel: torch.Tensor):
         layer = nn.Linear(4, 6, bias=False)
-        layer.bias = None
+        layer.weight.data = kernel.clone()
         return layer
     """,
-    after="""""",
+    after="""
+    import torch
+    from torch import nn
+
+    def clip(critic):
+        for p in critic.parameters():
+            with torch.no_grad():
+                p.copy_(p.clamp(-0.1, 0.1))
+
+    def prune(layer, rows):
+        with torch.inference_mode():
+            layer.weight.set_(layer.weight[:rows].clone())
+
+    def fused(kernel: torch.Tensor):
+        layer = nn.Linear(4, 6, bias=False)
+        layer.weight = nn.Parameter(kernel.clone())
+        return layer
+    """,
     held_back="""`unsafe` where the value's dtype or device may differ, as from a checkpoint, or a
     graph may be live. `manual` where the statement casts or moves the tensor, frees or gathers it
     during a pass, or meets one of the cases in which `set_` differs in silence: a view that
