@@ -7,19 +7,27 @@ import io
 import os
 import sys
 import tokenize
+from pathlib import Path
 
 import pytest
 
-from cases import CASES, FIXTURES, kind_of, lay_out, name_of, sources, tolerance_of
+from cases import CASES, FIXTURES, kind_of, lay_out, name_of, sources
 from programs import assert_same, call_folder, in_own_process
 from torchmend_codemods import migrate
 
 
 def rewrite(folder, unsafe=False):
-    new = {p: migrate(t, path=folder / p, unsafe=unsafe).source for p, t in sources(folder).items()}
-    for path, text in new.items():
-        (folder / path).write_text(text)
-    return new
+    """Rewrite the folder. Returns the new texts, and what a default run leaves in the old ones."""
+    done = {p: migrate(t, path=folder / p, unsafe=unsafe) for p, t in sources(folder).items()}
+    for path, migration in done.items():
+        (folder / path).write_text(migration.source)
+    held = [
+        f"{path}:{finding.line}: {finding.safety.value}: {finding.cause}"
+        for path, migration in done.items()
+        for finding in migration.findings
+        if not finding.safety.is_default
+    ]
+    return {path: migration.source for path, migration in done.items()}, list(dict.fromkeys(held))
 
 
 def comments(texts):
@@ -27,6 +35,14 @@ def comments(texts):
         t for text in texts.values() for t in tokenize.generate_tokens(io.StringIO(text).readline)
     )
     return sorted(token.string for token in tokens if token.type == tokenize.COMMENT)
+
+
+def count(part, texts):
+    return sum(text.count(part) for text in texts.values())
+
+
+def joins(texts):
+    return count("stack(", texts) + count("cat(", texts)
 
 
 def oldest_python(text):
@@ -64,37 +80,52 @@ def assert_complete(case, before, after):
         if line.startswith("# gains:")
         for word in line.split()[2:]
     ]
-    for text in gains + ["stack("] * (case.parent.name == "loops"):
+    for text in gains:
         assert new.count(text) > old.count(text), f"the rewrite does not add {text}"
+    if case.parent.name == "loops":
+        assert joins(after) > joins(before), "the rewrite adds no stack or cat"
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_case(case, tmp_path):
     kind = kind_of(case)
     original, default, unsafe = (lay_out(case, tmp_path / name) for name in "abc")
-    before, after, opted = sources(original), rewrite(default), rewrite(unsafe, unsafe=True)
-    assert rewrite(default) == after, "a second run changes it again"
-    assert rewrite(unsafe, unsafe=True) == opted, "a second unsafe run changes it again"
+    before, (after, held) = sources(original), rewrite(default)
+    opted, _ = rewrite(unsafe, unsafe=True)
+    if after != before:
+        assert rewrite(default)[0] == after, "a second run changes it again"
+    if opted != before:
+        assert rewrite(unsafe, unsafe=True)[0] == opted, "a second unsafe run changes it again"
     assert comments(before) == comments(after) == comments(opted)
     assert all(oldest_python(opted[path]) <= oldest_python(text) for path, text in before.items())
+    assert count("][...] =", opted) <= count("][...] =", before), "fills a list of placeholders"
     if kind == "other":
         assert opted == before
-    elif kind != "keep":
+    elif kind in ("fix", "repair", "optin"):
         assert_complete(case, before, opted if kind == "optin" else after)
-    entries = before[min(before, key=lambda path: str(path) != "main.py")]
+    entries = before[Path("main.py")]
+    has_verify = "def verify(" in entries
+
+    def assert_returns(result, folder, texts):
+        # Stacking changes the order in which gradients are summed.
+        tolerance = 1e-6 if joins(texts) > joins(before) else 0.0
+        if texts != before:
+            assert_same(result, call_folder(folder, "main"), tolerance)
 
     def run():
         if "def main(" in entries:
             result = call_folder(original, "main")
-            assert_same(result, call_folder(default, "main"), tolerance_of(case))
-            if kind == "optin" and "def verify(" not in entries:
-                assert_same(result, call_folder(unsafe, "main"), tolerance_of(case))
-        if "def verify(" in entries:
+            assert_returns(result, default, after)
+            if kind == "manual" or (kind == "optin" and not has_verify):
+                assert_returns(result, unsafe, opted)
+            if kind == "loud":
+                with contextlib.suppress(RuntimeError):
+                    assert_returns(result, unsafe, opted)
+        if has_verify:
             with pytest.raises(Exception):  # noqa: B017
                 call_folder(original, "verify")
             call_folder(unsafe if kind == "optin" else default, "verify")
 
     in_own_process(run)
-    assert_expected(
-        case, as_diff("by default", before, after) + as_diff("then --unsafe", after, opted)
-    )
+    diffs = as_diff("by default", before, after) + as_diff("then --unsafe", after, opted)
+    assert_expected(case, diffs + ["=== held back"] * bool(held) + held)

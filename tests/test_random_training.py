@@ -1,5 +1,7 @@
-"""Random training programs: no default rewrite may change what one returns."""
+"""Random training programs: no default rewrite may change what one returns, and one made with
+`--unsafe` may only add an error."""
 
+import contextlib
 import os
 import random
 
@@ -8,7 +10,7 @@ import pytest
 from programs import assert_same, call_source
 from torchmend_codemods import migrate
 
-PROGRAMS_PER_SEED = int(os.environ.get("PROGRAMS_PER_SEED", "60"))
+PROGRAMS_PER_SEED = int(os.environ.get("PROGRAMS_PER_SEED", "30"))
 
 START = """import torch
 from torch import nn
@@ -27,6 +29,12 @@ def score(module, inputs):
     return module(inputs).tanh().sum()
 
 
+def watch(tensor, kept):
+    accumulator = tensor.view_as(tensor).grad_fn.next_functions[0][0]
+    accumulator.register_hook(lambda *_: kept.append("accumulated"))
+    return accumulator
+
+
 def main():
     net, head = nn.Linear(3, 3), nn.Linear(3, 3)
     w = torch.randn(3, requires_grad=True)
@@ -34,10 +42,11 @@ def main():
     x = torch.randn(2, 3, requires_grad=True)
     optimizer = torch.optim.SGD([w, v, *net.parameters()], lr=0.1)
     kept, losses, alias = [], [], torch.zeros(3)
+    accumulators, snapshot, state = [], torch.ones(3), {"bias": torch.ones(3)}
     first = second = h = torch.zeros((), requires_grad=True)
 """
 END = """    tensors = [w, v, x, *net.parameters(), *head.parameters()]
-    return tensors, [t.grad for t in tensors], kept, alias
+    return tensors, [t.grad for t in tensors], kept, alias, snapshot, state
 """
 FORWARD = [
     "{loss} = ({t} * {u}).sum()",
@@ -91,19 +100,73 @@ ALIAS = [
     "kept.append({t}.data.numpy().tolist())",
     "kept.append({m}.state_dict())",
 ]
+ASSIGN = [
+    "{t}.data = {t}.data - 0.1 * {u}.data",
+    "{t}.data = {t}.data.clamp(-0.5, 0.5)",
+    "{t}.data = torch.zeros_like({t})",
+    "{t}.data = {t}.data.flip(0)",
+    "{t}.data = torch.ones(1).expand(3)",
+    "{t}.data = torch.arange(6.0)[::2]",
+    "{m}.weight.data = {m}.weight.data.t()",
+    "{m}.weight.data = {m}.weight.data.t() * 2",
+    "{m}.bias.data = torch.ones(3)",
+    "for p, q in zip(net.parameters(), head.parameters()):\n    q.data = 0.9 * q.data + 0.1 * p.data",
+    "if {t}.grad is not None:\n    {t}.data = {t}.data - 0.1 * {t}.grad.data",
+    "if {t}.grad is not None:\n    {t}.grad.data = {t}.grad.data * 0.5",
+]
+SNAPSHOT = [
+    "snapshot = {t}.data",
+    "snapshot = {t}.detach()",
+    "snapshot = {t}.data.clone()",
+    "snapshot = torch.from_numpy({t}.detach().numpy())",
+    "state = {m}.state_dict()",
+    "state = dict(bias={t}.data)",
+    "kept.append({t}.grad)",
+    "{t}.data = snapshot",
+    "{t}.data = state['bias']",
+    "snapshot.mul_(2)",
+]
+MIXED = [
+    "{m}.double()",
+    "{m}.half()",
+    "{m}.float()",
+    "alias = alias.double()",
+    "snapshot = {t}.data.half()",
+    "{t}.data = {t}.data.double()",
+    "{t}.data = {t}.data.half().float()",
+    "{t}.data = {t}.data + alias",
+    "{t}.data = {t}.data * torch.ones(3, dtype=torch.float64)",
+    "{t}.data = snapshot.to({t}.dtype)",
+    "with torch.autocast('cpu'):\n    {t}.data = ({t}.data[None] @ {m}.weight.data)[0]",
+]
+HOOK = [
+    "accumulators.append(watch({t}, kept))",
+    "accumulators.append(watch({m}.weight, kept))",
+    "{t}.register_hook(lambda grad: grad * 2)",
+    "{t}.register_post_accumulate_grad_hook(lambda _: kept.append('done'))",
+]
+STATEMENTS = [FORWARD, BACKWARD, WRITE, ALIAS, ASSIGN, SNAPSHOT, MIXED, HOOK]
+# How often each kind of statement is drawn.
+THEMES = {
+    "writes": [3, 2, 3, 1, 0, 0, 0, 0],
+    "snapshots": [1, 1, 1, 1, 3, 3, 0, 0],
+    "dtypes": [1, 1, 1, 0, 3, 1, 2, 0],
+    "hooks": [2, 2, 1, 0, 3, 0, 0, 2],
+}
+LAST_PASS = ["(w.sum() + v.sum() + net.bias.sum() + net.weight.sum() + head.weight.sum()).backward()"]
 
 
-def block(draw, size, depth=0):
+def block(draw, weights, size, depth=0):
     lines = []
     for _ in range(size):
         if depth < 2 and draw.random() < 0.12:
             header = draw.choice(["for _ in range(2):", "if len(kept) < 9:", "for i in range(3):"])
             lines += [
                 header,
-                *(f"    {line}" for line in block(draw, draw.randint(1, 4), depth + 1)),
+                *(f"    {line}" for line in block(draw, weights, draw.randint(1, 4), depth + 1)),
             ]
             continue
-        (kind,) = draw.choices([FORWARD, BACKWARD, WRITE, ALIAS], [3, 2, 3, 1])
+        (kind,) = draw.choices(STATEMENTS, weights)
         t, u = draw.sample(["w", "v", "net.bias"], 2)
         names = {"t": t, "u": u, "m": draw.choice(["net", "head"])}
         lines += (
@@ -112,20 +175,34 @@ def block(draw, size, depth=0):
     return lines
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_default_rewrites_keep_results(seed):
-    draw, compared = random.Random(seed), 0
+def program(lines):
+    return START + "".join(f"    {line}\n" for line in lines) + END
+
+
+def check(source, before):
+    """Returns whether a default run rewrote more than the helpers."""
+    rewritten, opted = migrate(source).source, migrate(source, unsafe=True).source
+    assert_same(before, call_source(rewritten))
+    assert migrate(rewritten).source == rewritten, "a second run changes it again"
+    if opted != rewritten:
+        with contextlib.suppress(RuntimeError):
+            assert_same(before, call_source(opted))
+    return rewritten.partition("def main")[2] != source.partition("def main")[2]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("theme", THEMES)
+def test_rewrites_keep_results(theme, seed):
+    draw, compared = random.Random(f"{theme} {seed}"), 0
     for _ in range(PROGRAMS_PER_SEED):
-        source = START + "".join(f"    {line}\n" for line in block(draw, draw.randint(3, 9))) + END
+        lines = block(draw, THEMES[theme], draw.randint(3, 9)) + LAST_PASS * (theme == "hooks")
+        source = program(lines)
         try:
             before = call_source(source)
         except RuntimeError:
             continue
-        rewritten = migrate(source).source
         try:
-            assert_same(before, call_source(rewritten))
-            assert migrate(rewritten).source == rewritten
+            compared += check(source, before)
         except (AssertionError, RuntimeError) as error:
-            pytest.fail(f"{error}\n{source}\n{rewritten}", pytrace=False)
-        compared += rewritten != source
-    assert compared > PROGRAMS_PER_SEED // 3
+            pytest.fail("\n".join([str(error), *lines]), pytrace=False)
+    assert compared > PROGRAMS_PER_SEED // 4

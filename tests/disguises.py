@@ -1,0 +1,136 @@
+"""Changes how a program looks, and not what it does."""
+
+import ast
+import re
+
+import torch
+from torch import nn
+
+# Names that would mislead an analysis which went by them.
+MISLEADING = "config args opt optim_state loss_fn step logger batch labels stats cache snapshot"
+# Members that torch or Python give a meaning.
+RESERVED = {"main", "self", "weight", "bias", "step", "param_groups", "state", "defaults"}.union(
+    *map(dir, (torch, torch.Tensor, nn.Linear(1, 1), torch.autograd.Function, list, dict))
+)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+IMPORTS = (ast.Import, ast.ImportFrom)
+BINDING_OR_LEAVING = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.comprehension)
+
+
+def nodes(tree, kind):
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def bound_names(tree):
+    stored = {node.id for node in nodes(tree, ast.Name) if isinstance(node.ctx, ast.Store)}
+    return stored | {node.arg for node in nodes(tree, ast.arg)}
+
+
+def imported_names(tree):
+    return {(node.asname or node.name).partition(".")[0] for node in nodes(tree, ast.alias)}
+
+
+def rename(tree, draw):
+    """Give variables, functions, classes and attributes meaningless or misleading names."""
+    text = ast.unparse(tree)
+    members = {node.attr for node in nodes(tree, ast.Attribute)}
+    own = {node.attr for node in nodes(tree, ast.Attribute) if isinstance(node.ctx, ast.Store)}
+    own |= {node.name for node in nodes(tree, DEFINITIONS)}
+    quoted = " ".join(str(node.value) for node in nodes(tree, ast.Constant))
+    fixed = RESERVED | imported_names(tree) | set(re.findall(r"\w+", quoted))
+    fixed |= {node.arg for node in nodes(tree, ast.keyword)}
+    names = sorted(n for n in ((bound_names(tree) - members) | own) - fixed if n[:2] != "__")
+    unused = [name for name in MISLEADING.split() if not re.search(rf"\b{name}\b", text)]
+    pool = draw.sample(unused, len(unused)) if draw.random() < 0.5 else []
+    draw.shuffle(names)
+    new = {name: pool.pop() if pool else f"v{number}" for number, name in enumerate(names)}
+    return ast.parse(re.sub(r"\b[^\W\d]\w*", lambda word: new.get(word[0], word[0]), text))
+
+
+def is_write(statement):
+    if not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign):
+        return False
+    text = ast.unparse(statement)
+    is_movable = not bound_names(statement) and not nodes(statement, BINDING_OR_LEAVING)
+    writes = re.match(r"[\w.\[\]]+\.data\b(\S* \S*= |.*_\()", text)
+    return bool(writes) and is_movable and "super()" not in text
+
+
+def wrap(tree, draw):
+    """Move each write into a chain of helpers, called directly, from a table or on an object."""
+    variables, helpers = bound_names(tree) | imported_names(tree), []
+
+    class Wrapper(ast.NodeTransformer):
+        def visit(self, node):
+            if not is_write(node):
+                return self.generic_visit(node)
+            used = {name.id for name in nodes(node, ast.Name)} & variables - {"torch", "nn"}
+            given, code = ", ".join(sorted(used)), ast.unparse(node)
+            for _ in range(draw.choice([1, 1, 2, 8])):
+                name = f"helper{len(helpers)}"
+                function = f"def {name}({given}):\n    {code}\n"
+                method = f"class C{name}:\n    def run(this, {given}):\n        {code}\n"
+                definition, callee = draw.choice(
+                    [
+                        (function, name),
+                        (function, name),
+                        (f"{function}{name}_table = {{'a': {name}}}", f"{name}_table['a']"),
+                        (method, f"C{name}().run"),
+                    ]
+                )
+                helpers.append(definition)
+                code = f"{callee}({given})"
+            return ast.parse(code).body[0]
+
+    tree = Wrapper().visit(tree)
+    first = next(at for at, each in enumerate(tree.body) if not isinstance(each, IMPORTS))
+    tree.body[first:first] = ast.parse("\n".join(helpers)).body
+    return tree
+
+
+def spread(tree, draw):
+    """Move definitions into packages, some behind a re-export. Returns the text by path."""
+    header = [ast.unparse(each) for each in tree.body if isinstance(each, IMPORTS)]
+    rest = [each for each in tree.body if not isinstance(each, IMPORTS)]
+    staying = {each.name for each in rest if isinstance(each, DEFINITIONS)}
+    for each in rest:
+        staying |= set() if isinstance(each, DEFINITIONS) else bound_names(each)
+    files, imports = {}, {}
+    for each in [each for each in rest if isinstance(each, DEFINITIONS)]:
+        used = {name.id for name in nodes(each, ast.Name)} - {each.name}
+        if each.name == "main" or used & staying or nodes(each, ast.Global):
+            continue
+        package, is_exported = f"package{len(imports)}", draw.random() < 0.5
+        needed = [line for name, line in imports.items() if name in used]
+        files[f"{package}/core.py"] = "\n".join([*header, *needed, ast.unparse(each), ""])
+        export = draw.choice([each.name, "*"] if each.name[0] != "_" else [each.name])
+        files[f"{package}/__init__.py"] = f"from .core import {export}\n" * is_exported
+        imports[each.name] = f"from {package}{'.core' * (not is_exported)} import {each.name}"
+        staying.discard(each.name)
+        rest.remove(each)
+    main = "\n".join([*header, *imports.values(), *map(ast.unparse, rest), ""])
+    return {**files, "main.py": main}
+
+
+def add_importers(files, draw):
+    """Add files that import a definition and sort before its real caller."""
+    found = [
+        (path.removesuffix(".py").replace("/", "."), each.name)
+        for path, text in files.items()
+        for each in ast.parse(text).body
+        if isinstance(each, DEFINITIONS)
+    ]
+    importers = {}
+    for number in range(8):
+        module, name = draw.choice(found)
+        importers[f"about{number}.py"] = f"from {module} import {name}\n\nprint({name}.__doc__)\n"
+    return {**files, **importers}
+
+
+def disguise(source, draw):
+    """The program in some of the disguises, as text by path."""
+    tree = ast.parse(source)
+    for change in (wrap, rename):
+        tree = change(tree, draw) if draw.random() < 0.7 else tree
+    files = spread(tree, draw) if draw.random() < 0.6 else {"main.py": ast.unparse(tree) + "\n"}
+    return add_importers(files, draw) if draw.random() < 0.3 else files
