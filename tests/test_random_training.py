@@ -153,7 +153,9 @@ THEMES = {
     "dtypes": [1, 1, 1, 0, 3, 1, 2, 0],
     "hooks": [2, 2, 1, 0, 3, 0, 0, 2],
 }
-LAST_PASS = ["(w.sum() + v.sum() + net.bias.sum() + net.weight.sum() + head.weight.sum()).backward()"]
+LAST_PASS = [
+    "(w.sum() + v.sum() + net.bias.sum() + net.weight.sum() + head.weight.sum()).backward()"
+]
 
 
 def block(draw, weights, size, depth=0):
