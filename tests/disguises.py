@@ -9,8 +9,21 @@ from torch import nn
 # Names that would mislead an analysis which went by them.
 MISLEADING = "config args opt optim_state loss_fn step logger batch labels stats cache snapshot"
 # Members that torch or Python give a meaning.
-RESERVED = {"main", "self", "weight", "bias", "step", "param_groups", "state", "defaults"}.union(
-    *map(dir, (torch, torch.Tensor, nn.Linear(1, 1), torch.autograd.Function, list, dict))
+RESERVED = {
+    "main",
+    "self",
+    "weight",
+    "bias",
+    "step",
+    "param_groups",
+    "state",
+    "defaults",
+    "bucket",
+}.union(
+    *map(
+        dir,
+        (torch, nn.functional, torch.Tensor, nn.Linear(1, 1), torch.autograd.Function, list, dict),
+    )
 )
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
@@ -58,13 +71,16 @@ def is_write(statement):
 
 def wrap(tree, draw):
     """Move each write into a chain of helpers, called directly, from a table or on an object."""
-    variables, helpers = bound_names(tree) | imported_names(tree), []
+    at_top = imported_names(
+        ast.Module([each for each in tree.body if isinstance(each, IMPORTS)], [])
+    )
+    variables, helpers = bound_names(tree) | (imported_names(tree) - at_top), []
 
     class Wrapper(ast.NodeTransformer):
         def visit(self, node):
             if not is_write(node):
                 return self.generic_visit(node)
-            used = {name.id for name in nodes(node, ast.Name)} & variables - {"torch", "nn"}
+            used = {name.id for name in nodes(node, ast.Name)} & variables
             given, code = ", ".join(sorted(used)), ast.unparse(node)
             for _ in range(draw.choice([1, 1, 2, 8])):
                 name = f"helper{len(helpers)}"

@@ -17,6 +17,8 @@ HELD_BACK = [
     case
     for case in CASES
     if case.parent.name == "data" and case.is_file() and kind_of(case) in ("keep", "manual", "loud")
+    # TorchScript takes no helper objects or tables.
+    if "jit.script" not in case.read_text()
 ]
 CHOSEN = HELD_BACK if DISGUISES else random.Random(0).sample(HELD_BACK, 40)
 

@@ -79,7 +79,7 @@ def test_the_definitions_that_reach_a_use(lines, reaching):
         ("for _ in a():\n    b()\n    x()\n    c()\nd()", "abxc", "bxcd"),
         ("for _ in a():\n    x()\n    break\nb()", "a", "b"),
         ("while a():\n    x()\nb()", "ax", "axb"),
-        ("try:\n    x()\nexcept E:\n    a()\nelse:\n    b()\nc()", "", "abc"),
+        ("try:\n    x()\nexcept E:\n    b()\nelse:\n    a()\nc()", "", "abc"),
         ("try:\n    return x()\nfinally:\n    a()", "", "a"),
         ("try:\n    return a()\nfinally:\n    x()", "a", ""),
         ("[a(x()) for _ in b()]", "bxa", "xa"),

@@ -110,7 +110,8 @@ ASSIGN = [
     "{m}.weight.data = {m}.weight.data.t()",
     "{m}.weight.data = {m}.weight.data.t() * 2",
     "{m}.bias.data = torch.ones(3)",
-    "for p, q in zip(net.parameters(), head.parameters()):\n    q.data = 0.9 * q.data + 0.1 * p.data",
+    "for p, q in zip(net.parameters(), head.parameters()):\n"
+    "    q.data = 0.9 * q.data + 0.1 * p.data",
     "if {t}.grad is not None:\n    {t}.data = {t}.data - 0.1 * {t}.grad.data",
     "if {t}.grad is not None:\n    {t}.grad.data = {t}.grad.data * 0.5",
 ]

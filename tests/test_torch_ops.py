@@ -1,5 +1,6 @@
 """The operation table agrees with the installed torch."""
 
+import inspect
 import warnings
 from types import SimpleNamespace
 
@@ -51,6 +52,10 @@ def omissions(name, function, arguments):
         return saved[-1]
 
     try:
+        if inspect.isfunction(function):
+            flag = inspect.signature(function).bind(*arguments).arguments.get("inplace", False)
+            if not isinstance(flag, bool):
+                return None
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             result = function(*arguments)
     except Exception:
@@ -88,4 +93,4 @@ def test_each_alias_write_and_save_is_expected(owner):
                 tried |= set() if kinds is None else {name}
                 missed |= {f"{kind} by {name}" for kind in kinds or ()}
     assert len(tried) > len(names) // 2
-    assert not missed, sorted(missed)
+    assert not missed, ", ".join(sorted(missed))

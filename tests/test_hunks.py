@@ -1,0 +1,217 @@
+"""The commonest updates become `copy_`, and hunks are what a maintainer would merge."""
+
+from textwrap import dedent
+
+import pytest
+
+from commands import write
+from programs import assert_same, call_source
+from torchmend_codemods import migrate
+
+START = "import copy\nimport torch\nfrom torch import nn\n"
+
+
+def mend(code, **options):
+    return migrate(START + dedent(code), **options).source.removeprefix(START)
+
+
+def lines_of(text):
+    return [line.strip() for line in text.splitlines()]
+
+
+UPDATES = {
+    "momentum encoder": (
+        """
+        class MoCo(nn.Module):
+            def __init__(self, encoder, m=0.99):
+                super().__init__()
+                self.m, self.encoder_q, self.encoder_k = m, encoder(3, 2), encoder(3, 2)
+                for k in self.encoder_k.parameters():
+                    k.requires_grad = False
+
+            @torch.no_grad()
+            def update_key_encoder(self):
+                for q, k in zip(self.encoder_q.parameters(), self.encoder_k.parameters()):
+                    k.data = k.data * self.m + q.data * (1.0 - self.m)
+
+            def forward(self, one, other):
+                query = self.encoder_q(one)
+                with torch.no_grad():
+                    self.update_key_encoder()
+                    key = self.encoder_k(other)
+                return (query * key).sum()
+
+        def main():
+            model = MoCo(nn.Linear)
+            for _ in range(2):
+                model(torch.randn(4, 3), torch.randn(4, 3)).backward()
+            return list(model.parameters())
+        """,
+        "k.copy_(k * self.m + q * (1.0 - self.m))",
+    ),
+    "soft update": (
+        """
+        def soft_update(target, source, tau):
+            for t, s in zip(target.parameters(), source.parameters()):
+                t.data = (1 - tau) * t.data + tau * s.data
+
+        def main():
+            critic = nn.Linear(3, 1)
+            target = copy.deepcopy(critic)
+            optimizer = torch.optim.SGD(critic.parameters(), lr=0.1)
+            critic(torch.randn(4, 3)).sum().backward()
+            optimizer.step()
+            soft_update(target, critic, 0.1)
+            return list(target.parameters())
+        """,
+        "t.copy_((1 - tau) * t + tau * s)",
+    ),
+    "projected attack step": (
+        """
+        def attack(model, x, eps=0.1, alpha=0.05):
+            delta = torch.zeros_like(x, requires_grad=True)
+            for _ in range(3):
+                model(x + delta).pow(2).sum().backward()
+                delta.data = (delta.data + alpha * delta.grad.data.sign()).clamp(-eps, eps)
+                delta.grad.zero_()
+            return delta.detach()
+
+        def main():
+            return attack(nn.Linear(3, 2), torch.randn(4, 3))
+        """,
+        "delta.copy_((delta + alpha * delta.grad.sign()).clamp(-eps, eps))",
+    ),
+    "weight clipping": (
+        """
+        def main():
+            critic = nn.Linear(3, 1)
+            optimizer = torch.optim.RMSprop(critic.parameters())
+            for _ in range(2):
+                critic(torch.randn(4, 3)).mean().backward()
+                optimizer.step()
+                for p in critic.parameters():
+                    p.data = torch.clamp(p.data, -0.01, 0.01)
+            return list(critic.parameters())
+        """,
+        "p.copy_(torch.clamp(p, -0.01, 0.01))",
+    ),
+    "descent by hand": (
+        """
+        def descend(model, lr):
+            for p in model.parameters():
+                p.data = p.data - lr * p.grad.data
+
+        def main():
+            model = nn.Linear(3, 1)
+            for _ in range(2):
+                model.zero_grad()
+                model(torch.randn(4, 3)).pow(2).mean().backward()
+                descend(model, 0.1)
+            return list(model.parameters())
+        """,
+        "p.copy_(p - lr * p.grad)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_value_update_becomes_a_copy(name):
+    code, expected = UPDATES[name]
+    mended = mend(code)
+    assert expected in lines_of(mended)
+    assert "with torch.no_grad():" in mended and "inference_mode" not in mended
+    assert_same(call_source(START + dedent(code)), call_source(START + mended))
+
+
+def test_a_plain_name_needs_no_temporary_and_neighbours_share_a_block():
+    code = """
+    def load(a: nn.Linear, b: nn.Linear, lora_A, lora_B):
+        a.weight.data = lora_A
+        b.weight.data = lora_B
+    """
+    assert lines_of(mend(code, unsafe=True))[2:] == [
+        "with torch.inference_mode():",
+        "a.weight.set_(lora_A)",
+        "b.weight.set_(lora_B)",
+    ]
+
+
+def test_a_temporary_does_not_repeat_its_prefix():
+    mended = mend(
+        "def load(new_param: nn.Parameter, read):\n    new_param.data = read()\n", unsafe=True
+    )
+    assert "new_param.set_(" in mended and "new_new" not in mended
+
+
+@pytest.mark.parametrize(
+    "delta",
+    ["delta", "self.get_delta_weight(name)", "self.up[name].weight @ self.down[name].weight"],
+)
+def test_a_write_gets_a_block_where_one_serves(delta):
+    mended = mend(f"""
+    class Adapter(nn.Module):
+        def get_delta_weight(self, name):
+            return self.up[name].weight @ self.down[name].weight
+
+        def merge(self, base: nn.Linear, name, delta):
+            base.weight.data += {delta}
+    """)
+    assert lines_of(mended)[-2:] == ["with torch.no_grad():", f"base.weight.add_({delta})"]
+
+
+@pytest.mark.parametrize("target", ["m.weight", "m.weight[0]", "m.layers[name].weight"])
+def test_an_initialiser_takes_the_tensor_itself(target):
+    mended = mend(f"def reset(m, name):\n    nn.init.zeros_({target}.data)\n")
+    assert lines_of(mended)[1:] == [f"nn.init.zeros_({target})"]
+
+
+@pytest.mark.parametrize(("flags", "has_block"), [("", False), ("create_graph=True", True)])
+def test_a_gradient_needs_a_block_only_where_gradients_have_graphs(flags, has_block):
+    mended = mend(f"""
+    def clear(model):
+        for p in model.parameters():
+            p.grad.data.zero_()
+
+    def differentiate(loss):
+        loss.backward({flags})
+    """)
+    assert "p.grad.zero_()" in mended
+    assert ("no_grad" in mended) == has_block
+
+
+@pytest.mark.parametrize(
+    "line", ["p.data = p.data * 0.5", "p.data.add_(p.grad.data, alpha=-1)", "print(p.data.norm())"]
+)
+def test_sibling_files_get_the_same_rewrite(tmp_path, line):
+    text = f"{START}def update(model):\n    for p in model.parameters():\n        {line}\n"
+    main = f"{START}from methods.used import update\nupdate(nn.Linear(2, 2))\n"
+    files = {"methods/used.py": text, "methods/unused.py": text}
+    write(tmp_path, {**files, "main.py": main, "pyproject.toml": ""})
+    used, unused = (migrate(text, path=tmp_path / path).source for path in files)
+    assert used == unused != text
+
+
+def test_an_import_goes_with_its_last_use():
+    source = "import torch\nfrom torch.autograd import Variable\n\nx = Variable(torch.ones(1))\n"
+    assert migrate(source).source == "import torch\n\nx = torch.ones(1)\n"
+
+
+@pytest.mark.parametrize("unsafe", [False, True])
+@pytest.mark.parametrize("c", ["x.mean()", "criterion(x)", "x"])
+def test_an_index_into_a_possible_scalar_is_never_hidden(c, unsafe):
+    code = f"def report(x: torch.Tensor, criterion):\n    c = {c}\n    return c.exp().data[0]\n"
+    mended = mend(code, unsafe=unsafe)
+    assert "c.exp().item()" in mended or (mended == code and migrate(START + code).findings)
+
+
+def test_unwrapping_leaves_no_assignment_of_a_name_to_itself():
+    mended = mend("""
+    from torch.autograd import Variable
+
+    def train(net, dataset):
+        for inputs, labels in torch.utils.data.DataLoader(dataset):
+            inputs, labels = Variable(inputs), Variable(labels)
+            nn.functional.cross_entropy(net(inputs), labels).backward()
+    """)
+    assert "Variable" not in mended
+    assert "inputs, labels = inputs, labels" not in mended
