@@ -51,7 +51,8 @@ def test_standard_input(tmp_path):
 def test_unsafe_and_assign(tmp_path):
     for flags, call in (
         ([], None),
-        (["--unsafe"], "copy_"),
+        (["--unsafe"], "set_"),
+        (["--unsafe", "--assign", "copy"], "copy_"),
         (["--unsafe", "--assign", "set"], "set_"),
     ):
         result = run(tmp_path, "fix", "-", *flags, stdin=LOADING.encode()).out

@@ -191,9 +191,13 @@ def test_sibling_files_get_the_same_rewrite(tmp_path, line):
     assert used == unused != text
 
 
-def test_an_import_goes_with_its_last_use():
-    source = "import torch\nfrom torch.autograd import Variable\n\nx = Variable(torch.ones(1))\n"
-    assert migrate(source).source == "import torch\n\nx = torch.ones(1)\n"
+@pytest.mark.parametrize(
+    "use", ["def f():\n    return {}\n", "x = {}\n"], ids=["function", "script"]
+)
+def test_an_import_goes_with_its_last_use(use):
+    imports = "import torch\nfrom torch.autograd import Variable\n\n"
+    mended = migrate(imports + use.format("Variable(torch.ones(1))")).source
+    assert mended == "import torch\n\n" + use.format("torch.ones(1)")
 
 
 @pytest.mark.parametrize("unsafe", [False, True])

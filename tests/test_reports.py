@@ -10,7 +10,7 @@ from commands import LOADING, PLAIN, findings, on_terminal, plain, repository, r
 from test_notebooks import notebook
 
 NAME = "[bold]a,b\x1b[31m*_.py"
-SOURCE = LOADING.replace("checkpoint[name]", "checkpoint['[/red]\x1b[2J%|<b>']")
+SOURCE = LOADING.replace("p.data", "p['[/red]\x1b[2J%|<b>'].weight.data")
 
 
 @pytest.fixture
@@ -32,9 +32,9 @@ def test_the_preview_shows_markup_and_escapes_as_text(folder):
 
 def test_text_groups_by_cause(tmp_path):
     lines = run(write(tmp_path, {"a.py": LOADING, "b.py": LOADING}), "check").out.splitlines()
-    assert lines[0] == "Shape, dtype or device unknown: 2 sites" and "assumes that" in lines[1]
+    assert lines[0] == "Dtype may differ: 2 sites" and "assumes that" in lines[1]
     assert lines[3].startswith(
-        "a.py:6:9: data-assignment [unsafe] `p.data` is rebound (value update)"
+        "a.py:6:9: data-assignment [unsafe] `p.data` is rebound: the code does not show"
     )
 
 
@@ -59,7 +59,7 @@ def test_sarif(folder):
     assert report["version"] == "2.1.0" and not tool_run["invocations"][0]["executionSuccessful"]
     assert result["ruleId"] in {rule["id"] for rule in tool_run["tool"]["driver"]["rules"]}
     assert location["artifactLocation"]["uri"] == "%5Bbold%5Da%2Cb%1B%5B31m%2A_.py"
-    assert location["region"] == {"startLine": 6, "startColumn": 9, "endLine": 6, "endColumn": 15}
+    assert location["region"] == {"startLine": 6, "startColumn": 9, "endLine": 6, "endColumn": 41}
 
 
 def test_markdown_fits_a_pull_request(tmp_path):

@@ -28,7 +28,7 @@ def body(lines, **options):
         ("return m.weight.data.clone().detach()", "return m.weight.clone().detach()"),
         ("return m.weight.data.new(2).zero_()", "return m.weight.new(2).zero_()"),
         ("return torch.zeros_like(m.weight.data)", "return torch.zeros_like(m.weight)"),
-        ("return torch.empty(2).data", "return torch.empty(2)"),
+        ("return torch.empty(2).data", "return torch.empty(2).detach()"),
         (
             "return f'{m.bias.data} é {m.bias.data.shape}'",
             "return f'{m.bias.detach()} é {m.bias.shape}'",
@@ -105,16 +105,16 @@ def test_statement(before, after):
         (
             "m.weight.data, m.bias.data = m.bias.data, m.weight.data",
             "new_weight, new_bias = m.bias.detach(), m.weight.detach()\n"
-            "with torch.no_grad():\n    m.weight.set_(new_weight)\n    m.bias.set_(new_bias)",
+            "with torch.inference_mode():\n    m.weight.set_(new_weight)\n    m.bias.set_(new_bias)",
         ),
         (
             "m.bias.data = other(m)  # Why.",
-            "new_bias = other(m)  # Why.\nwith torch.no_grad():\n    m.bias.set_(new_bias)",
+            "new_bias = other(m)  # Why.\nwith torch.inference_mode():\n    m.bias.set_(new_bias)",
         ),
         (
             "if other: kept = m.bias.data = other; print(kept)",
-            "if other:\n    kept = new_bias = other\n    with torch.no_grad():\n"
-            "        m.bias.set_(new_bias)\n    print(kept)",
+            "if other:\n    kept = other\n    with torch.inference_mode():\n"
+            "        m.bias.set_(other)\n    print(kept)",
         ),
     ],
 )
@@ -137,7 +137,7 @@ def test_a_flat_buffer_view_never_becomes_a_copy():
             "try:\n    import torch\n    from torch import nn\n",
         ),
         ("if TYPE_CHECKING:\n    import torch", "def f(m):\n    import torch\n\n    with torch."),
-        ("from torch import nn\ntorch = 'a lamp'", "    import torch as th\n\n    with th."),
+        ("from torch import nn\ntorch = 'a lamp'", "import torch as th\nfrom torch import nn\n"),
     ],
 )
 def test_how_torch_is_named(imports, expected):
@@ -166,28 +166,19 @@ def test_async_code_and_module_level():
     assert mend(before) == cleandoc(after)
 
 
-@pytest.mark.parametrize(
-    ("extra", "is_decorated"),
-    [
-        ("pass", True),
-        ("self.hook(p)", False),
-        ("self.state[p]['copy'] = p * 1", False),
-        ("torch.autograd.grad(p.grad.sum(), p)", False),
-    ],
-)
-def test_a_step_is_decorated_only_where_nothing_needs_autograd(extra, is_decorated):
-    result = mend(f"""
+def test_a_step_gets_a_block_and_its_closure_keeps_autograd():
+    before = """
     import torch
     class Descent(torch.optim.Optimizer):
         def step(self, closure):
             loss = closure()
             for p in self.param_groups[0]["params"]:
-                {extra}
+                self.hook(p)
                 p.data.sub_(p.grad.data)
             return loss
-    """)
-    assert ".data" not in result
-    assert ("@torch.no_grad()" in result) == ("with torch.enable_grad():" in result) == is_decorated
+    """
+    block = "with torch.no_grad():\n                    p.sub_(p.grad)"
+    assert mend(before) == cleandoc(before.replace("p.data.sub_(p.grad.data)", block))
 
 
 def test_loop_and_data_fixes_compose_and_comments_stay():

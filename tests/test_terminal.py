@@ -85,12 +85,12 @@ def test_what_a_accepted_stays_accepted(tmp_path, last):
     assert ".data" not in first and second.startswith(LEGACY) and second.count(".data") == 1
 
 
-@pytest.mark.parametrize("value", ["p.data * 0.9 + q.data * 0.1", "q.data", "q.data.clone()"])
+@pytest.mark.parametrize("value", ["p.data * 0.9 + q * 0.1", "q", "q.clone()"])
 def test_c_is_offered_on_a_value_update(tmp_path, value):
     source = f"""import torch
 
-def average(slow, fast):
-    for p, q in zip(slow.parameters(), fast.parameters()):
+def average(slow, path):
+    for p, q in zip(slow.parameters(), torch.load(path)):
         p.data = {value}
 """
     write(tmp_path, {"a.py": source})

@@ -57,7 +57,10 @@ def calls(folder):
 
 def test_traced_cases_keep_their_results(tmp_path):
     (tmp_path / "pyproject.toml").touch()
-    folders = {case: lay_out(case, tmp_path / name_of(case).replace("/", "_")) for case in TRACED}
+    folders = {
+        case: lay_out(case, tmp_path / f"{case.parent.name}_{case.name}".replace(".", "_"))
+        for case in TRACED
+    }
     for folder in folders.values():
         (folder / "pyproject.toml").unlink()
     done = trace(tmp_path, "-c", EACH, *folders.values())
@@ -317,7 +320,9 @@ dist.destroy_process_group()
 @pytest.mark.parametrize("trace_file", sorted(FIXTURES.glob("traces/*.json")), ids=lambda p: p.stem)
 def test_every_format_version_opens_and_goes_stale_with_its_source(tmp_path, trace_file):
     source = (FIXTURES / "traces/recorded.py").read_text()
-    write(tmp_path, {"recorded.py": source.replace("\n", "\r\n")})
+    # This caller leaves the dtype open, for the trace to settle.
+    caller = "import torch\nfrom recorded import load\nload(model, torch.load(path))\n"
+    write(tmp_path, {"recorded.py": source.replace("\n", "\r\n"), "resume.py": caller})
     assert (
         "observed in 4 calls"
         in findings(tmp_path, "--trace", trace_file, "--trace", trace_file)[0]["message"]

@@ -9,7 +9,7 @@ import pytest
 
 from edited import Program, mended
 from torchmend_codemods import SourceError
-from torchmend_codemods.edits import Decorate, KeepValue, Read, ToCall
+from torchmend_codemods.edits import KeepImport, Decorate, KeepValue, Read, ToCall
 
 W = "with torch.no_grad():"
 HEAD = "import torch\n"
@@ -254,7 +254,7 @@ def test_an_import_goes_with_its_last_use(before, after):
 def test_an_import_that_others_may_use_stays(tmp_path):
     program, after = Program("from t import Variable\nVariable(a)\n"), "from t import Variable\na\n"
     assert program.apply(program.unwrapped(), str(tmp_path / "__init__.py")) == after
-    assert program.apply(program.unwrapped(), exported={"Variable"}) == after
+    assert program.apply([*program.unwrapped(), KeepImport("Variable")]) == after
 
 
 def test_a_result_that_would_not_compile_is_refused():
