@@ -105,7 +105,8 @@ def test_statement(before, after):
         (
             "m.weight.data, m.bias.data = m.bias.data, m.weight.data",
             "new_weight, new_bias = m.bias.detach(), m.weight.detach()\n"
-            "with torch.inference_mode():\n    m.weight.set_(new_weight)\n    m.bias.set_(new_bias)",
+            "with torch.inference_mode():\n    m.weight.set_(new_weight)\n"
+            "    m.bias.set_(new_bias)",
         ),
         (
             "m.bias.data = other(m)  # Why.",

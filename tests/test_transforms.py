@@ -9,7 +9,7 @@ import pytest
 
 from edited import Program, mended
 from torchmend_codemods import SourceError
-from torchmend_codemods.edits import KeepImport, Decorate, KeepValue, Read, ToCall
+from torchmend_codemods.edits import Decorate, KeepImport, KeepValue, Read, ToCall
 
 W = "with torch.no_grad():"
 HEAD = "import torch\n"
