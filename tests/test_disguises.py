@@ -20,7 +20,8 @@ HELD_BACK = [
     # TorchScript takes no helper objects or tables.
     if "jit.script" not in case.read_text()
 ]
-CHOSEN = HELD_BACK if DISGUISES else random.Random(0).sample(HELD_BACK, 40)
+# Drawn by name, so that a new case does not change the others.
+CHOSEN = [case for case in HELD_BACK if DISGUISES or random.Random(case.name).random() < 0.2]
 
 
 @pytest.mark.parametrize("seed", range(DISGUISES or 1))
