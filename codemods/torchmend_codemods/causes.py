@@ -84,6 +84,31 @@ class Cause(Enum):
         "nothing computed from it needs a gradient",
         "Run the evaluation under torch.no_grad(); today it builds a graph.",
     )
+    USED_WHOLE = (
+        "placeholder used before it is full",
+        "",
+        "Collect the values in a list, and stack it wherever the whole tensor is needed.",
+    )
+    UNEVEN_SLOTS = (
+        "placeholder filled unevenly",
+        "",
+        "If the parts cover the tensor in order, collect them in a list and use torch.cat.",
+    )
+    SLOT_ALIAS = (
+        "slot changed in place or kept",
+        "",
+        "Compute each step in a variable of its own, and append it to a list when it is final.",
+    )
+    TRACED_LOOP = (
+        "loop under jit.trace",
+        "",
+        "Use a list and torch.stack if the traced model always runs the same number of steps.",
+    )
+    GRADIENT_CUT = (
+        "gradient cut by .data",
+        "the gradient is meant to reach the stored values",
+        "Accept the fix to train through the tensor; otherwise store value.detach().",
+    )
     NO_EQUIVALENT = ("no sure equivalent", "", "Rewrite the statement by hand.")
     UNKNOWN_RECEIVER = (
         "unknown receiver",

@@ -95,7 +95,40 @@ class KeepImport:
     name: str
 
 
-Edit = Read | Replace | ToCall | KeepValue | Guard | Decorate | KeepImport
+class Store(NamedTuple):
+    """A write to a slot becomes an `append`, or with an `index` an assignment to the list."""
+
+    statement: Span
+    slot: Span
+    index: str
+    guards: str  # Method calls to put after the value.
+
+
+class Collection(NamedTuple):
+    """One placeholder's list. In the templates, `{12:15}` stands for the code with that span."""
+
+    name: str
+    items: str  # The list's name.
+    statement: Span  # The list starts in this statement, in place of `allocation`, or after it.
+    allocation: Span | None
+    saved: tuple[tuple[str, str], ...]  # Variables to set first, with their templates.
+    start: str
+    stores: tuple[Store, ...]
+    result: str
+    test: str  # Where this is false there is no result, and the tensor is `empty`, or stays.
+    empty: str
+    moves: tuple[Span, ...]  # Statements that now follow the result.
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A loop fills lists in place of tensors, and is followed by the `stack` of each."""
+
+    loop: Span
+    collections: tuple[Collection, ...]
+
+
+Edit = Stack | Read | Replace | ToCall | KeepValue | Guard | Decorate | KeepImport
 
 
 def splice(text: str, changes: Iterable[Change], start: int = 0, end: int | None = None) -> str:

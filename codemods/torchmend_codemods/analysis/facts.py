@@ -13,6 +13,7 @@ from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.holders import Holders
 from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.liveness import Liveness
+from torchmend_codemods.analysis.loops.facts import Loops
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module, Project
@@ -43,6 +44,7 @@ class Analysis:
         self.construction = Construction(program)
         self.receivers = Receivers(program)
         self.scalars = Scalars(program)
+        self.loops = Loops(program, gradients, self.effects)
         self.purity = Purity(program)
 
 
@@ -82,8 +84,16 @@ class Facts:
                 site = Site(op, Form.UNKNOWN_RECEIVER, steps)
             elif site.form is Form.READ and self._may_index_scalar(site):
                 site = site._replace(form=Form.FIRST_ITEM)
+            elif site.form is Form.WRITE and self._fills_slot(site):
+                site = site._replace(form=Form.SLOT_WRITE)
             found.append(site)
         return sites.group_by_statement(found)
+
+    def _fills_slot(self, site: Site) -> bool:
+        if not isinstance(site.node.value, ast.Name) or site.steps[0].kind is Kind.CALL:
+            return False
+        fills = self.analysis.loops.cut_fills(self.module)
+        return any(write.slot.data is site.node for fill in fills for write in fill.writes)
 
     def _receiver(self, site: Site) -> Receiver:
         settings = self._settings

@@ -29,6 +29,18 @@ class Feature(Enum):
         r"""["']meta["']|\.to\((?:[\w.]*\.)?device\b|\bdevice\s*=\s*(?!["']cpu|[\w.]+\.device\b)""",
     )
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
+    PERMUTING = (
+        "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT "
+        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray",
+        "t T",
+        r"\.(?:t\(|T\b)",
+    )
+    OTHER_DEFAULTS = (
+        "set_default_dtype set_default_tensor_type set_default_device",
+        "device",
+        r"with torch\.device\(",
+    )
+    INPUT_HOOKS = ("register_forward_pre_hook",)
     SPARSE = (
         "to_sparse to_sparse_coo to_sparse_csr sparse_coo_tensor sparse_csr_tensor SparseAdam",
         "sparse",

@@ -19,6 +19,7 @@ from torchmend_codemods.edits import (
     Read,
     Replace,
     Span,
+    Stack,
     ToCall,
     compose,
     splice,
@@ -34,6 +35,7 @@ from torchmend_codemods.transforms import (
     imports,
     reads,
     replacements,
+    stacks,
     unfolding,
     values,
 )
@@ -56,6 +58,7 @@ _KINDS: dict[type, _Kind] = {
     ToCall: _Kind(calls.plan, lambda edit: [edit.statement] * edit.value_first),
     Guard: _Kind(blocks.plan, lambda edit: [edit.statement]),
     Decorate: _Kind(decorators.plan),
+    Stack: _Kind(stacks.plan, stacks.own_lines),
 }
 
 

@@ -1,0 +1,1 @@
+"""Placeholders: blank tensors that a loop fills one *slot* at a time."""

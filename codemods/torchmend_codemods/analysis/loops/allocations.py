@@ -1,0 +1,172 @@
+"""What an expression that makes a new tensor says of its shape, dtype and device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.ir import Kind, Op, identity, uses
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.torch_ops import Operation, words
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
+
+_BLANK = words("zeros ones empty full new new_zeros new_ones new_empty new_full")
+_BLANK_LIKE = words("zeros_like ones_like empty_like full_like clone")
+_RANDOM = words("rand randn rand_like randn_like")
+_CLASSES = {"Tensor": "", "FloatTensor": "float", "DoubleTensor": "double", "HalfTensor": "half"}
+CONVERSIONS = words("to type type_as cpu cuda float double half bfloat16")
+FILLS = words("zero_ fill_")
+
+
+class Target(NamedTuple):
+    """A dtype or device: that of a tensor, or what `method(given)` makes. Else the default."""
+
+    like: Op | None = None
+    method: str = ""
+    given: Op | None = None
+
+
+class Allocation(NamedTuple):
+    root: Op  # The call that makes the tensor, inside any conversions.
+    sizes: tuple[Op, ...] | None = None  # None where the source does not list them.
+    shaped_like: Op | None = None
+    inherits_strides: bool = False
+    dtype: Target = Target()
+    device: Target = Target()
+    is_plain: bool = True  # These fields say all, and making the tensor has no other effect.
+
+    @property
+    def is_clone(self) -> bool:
+        return self.root.args[0].name.endswith("clone")
+
+
+def allocation(program: Program, op: Op) -> Allocation | None:
+    operation = program.operation(op) if op.kind is Kind.CALL else None
+    flag = op.keywords.get("requires_grad")
+    if operation is None or "out" in op.keywords or (flag and flag.literal is not False):
+        return None
+    name, subject = operation.name, operation.subject
+    if name in CONVERSIONS | FILLS or name == "Variable":
+        is_own = subject and subject not in op.function.body.variables
+        inner = allocation(program, subject) if subject and is_own else None
+        if inner and name == "Variable":
+            return inner._replace(is_plain=inner.is_plain and len(op.inputs) == 2)
+        return converted(program, inner, operation) if inner else None
+    if name in _BLANK_LIKE or (name.endswith("_like") and name in _RANDOM):
+        like = Target(subject)
+        made = Allocation(op, None, subject, True, like, like)
+    elif name in _BLANK | _RANDOM or name in _CLASSES:
+        made = _sized(program, op, operation)
+        if name in ("new", *_CLASSES) and made.sizes is None and made.shaped_like is None:
+            return None  # It is given data.
+    else:
+        return None
+    return _with_keywords(
+        program, made._replace(is_plain=made.is_plain and name not in _RANDOM), operation
+    )
+
+
+def _sized(program: Program, op: Op, operation: Operation) -> Allocation:
+    name, given = operation.name, op.args[1:]
+    like = Target(op.receiver) if name.startswith("new") else Target()
+    dtype, device, is_plain = like, like, True
+    if _CLASSES.get(name):
+        dtype = Target(method=_CLASSES[name])
+        device = Target(method="cuda" if ".cuda." in program.symbols.callee(op) else "cpu")
+    if name.endswith("full"):
+        given, fill = given[:1], op.argument(1, "fill_value")
+        while fill and fill.kind is Kind.OPERATOR and fill.name == "neg":
+            fill = fill.args[0]
+        is_float = fill and (type(fill.literal) is float or fill.name == "inf")
+        is_float = is_float or (fill and program.symbols.callee(fill) == "float")
+        is_plain = bool(is_float or like.like or "dtype" in op.keywords)
+    given = (op.keywords["size"],) if "size" in op.keywords else given
+    sizes, shaped_like = listed_sizes(program, given), None
+    if len(given) == 1:
+        shaped_like = shape_owner(given[0])
+        if name in ("new", *_CLASSES) and sizes != given:
+            sizes = None
+    return Allocation(op, sizes, shaped_like, False, dtype, device, is_plain)
+
+
+def listed_sizes(program: Program, given: tuple[Op, ...]) -> tuple[Op, ...] | None:
+    """The sizes in the arguments `(2, 3)` or `((2, 3))`."""
+    if len(given) == 1 and given[0].kind is Kind.COLLECT:
+        is_changeable = given[0].name != "tuple" and given[0] in given[0].function.body.variables
+        if is_changeable:
+            return None
+        given = given[0].args
+    elif len(given) == 1 and not is_integer(program, given[0]):
+        return None
+    return None if any(op.name == "*" and op.kind is Kind.ELEMENT for op in given) else given
+
+
+def shape_owner(op: Op) -> Op | None:
+    """The x of `x.shape` or `x.size()`."""
+    op = identity(op)
+    if op.kind is Kind.ATTRIBUTE and op.name == "shape":
+        return op.args[0]
+    return op.receiver if op.method == "size" and len(op.inputs) == 1 else None
+
+
+def is_integer(program: Program, op: Op) -> bool:
+    """Whether it is one Python integer, and no slice, mask or sequence."""
+    op, callee = identity(op), program.symbols.callee
+    if op.kind is Kind.CONSTANT:
+        return type(op.literal) is int
+    if op.name == "count" or callee(op) in ("len", "int") or (op.method == "size" and op.args[1:]):
+        return True
+    if any(callee(user) == "range" for user, _ in uses(op)):
+        return True
+    if op.kind is Kind.OPERATOR:
+        is_arithmetic = op.name not in torch_ops.COMPARISONS
+        return is_arithmetic and all(is_integer(program, each) for each in op.args)
+    if op.kind is Kind.OPAQUE or shape_owner(op) or (op.args[1:2] and op.args[1].name == "slice"):
+        return False
+    if op.kind in (Kind.ITEM, Kind.UNPACK) and shape_owner(op.args[0]):
+        return True
+    return op.method != "tolist" and is_only(program.known(op), NUMBER)
+
+
+def converted(program: Program, made: Allocation, operation: Operation) -> Allocation:
+    """The allocation after one more method call."""
+    name, given = operation.name, operation.operands[1:]
+    if name in torch_ops.CASTS:
+        made = made._replace(dtype=Target(method=name))
+    elif name in torch_ops.MOVES:
+        made = made._replace(device=Target(None, name, *given[:1]))
+    for each in given if name in ("to", "type", "type_as") else ():
+        spelled = names.name_of(each)
+        is_dotted = program.symbols.dotted(each).startswith("torch.")
+        if name == "type_as" or is_only(program.local_value(each), TENSORS):
+            made = made._replace(dtype=Target(each), device=Target(each))
+        elif name == "to" and (is_dotted or spelled.endswith("dtype")):
+            made = _with_target(program, made, "dtype", each)
+        elif name == "to" and (type(each.literal) is str or names.suggests_device(spelled)):
+            made = _with_target(program, made, "device", each)
+        else:
+            made = made._replace(is_plain=False)
+    return _with_keywords(program, made, operation)
+
+
+def _with_keywords(program: Program, made: Allocation, operation: Operation) -> Allocation:
+    for keyword, given in operation.keywords.items():
+        if keyword in ("dtype", "device"):
+            made = _with_target(program, made, keyword, given)
+        elif keyword not in ("size", "fill_value", "requires_grad"):
+            # Such as `memory_format`, or `**options`.
+            made = made._replace(is_plain=False, inherits_strides=True)
+    return made
+
+
+def _with_target(program: Program, made: Allocation, axis: str, given: Op) -> Allocation:
+    is_borrowed = given.kind is Kind.ATTRIBUTE and given.name == axis
+    is_borrowed = is_borrowed and given not in given.function.body.variables
+    if is_borrowed and is_only(program.local_value(given.args[0]), TENSORS):
+        target = Target(given.args[0])
+    else:
+        target = Target(None, "to", given)
+    # None means the default to a factory, but "as it is" to `to`.
+    may_be_none = not is_borrowed and axis == "dtype" and Is.NONE in program.known(given)
+    made = made._replace(is_plain=made.is_plain and not may_be_none)
+    return made._replace(dtype=target) if axis == "dtype" else made._replace(device=target)

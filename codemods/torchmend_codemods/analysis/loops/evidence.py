@@ -1,0 +1,214 @@
+"""What the code that computes a value shows: its dtype, a leading 1, a gradient, a trace."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import Gradients
+from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions
+from torchmend_codemods.analysis.loops import allocations, layers
+from torchmend_codemods.analysis.loops.fills import Fill
+from torchmend_codemods.analysis.loops.sizes import Sizes
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.torch_ops import words
+from torchmend_codemods.analysis.values import NUMBER, Atom, Inside, Instance, Is, Layer, is_only
+
+_PARTS = (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.NARROW, Kind.STORE_ITEM)
+_RESHAPING = words("view reshape expand")
+_LOWERING = _RESHAPING | words("squeeze flatten view_as expand_as mm")
+
+
+class Evidence:
+    def __init__(self, program: Program, sizes: Sizes, gradients: Gradients) -> None:
+        self._program, self._sizes, self._gradients = program, sizes, gradients
+
+    def _origins(self, op: Op) -> list[Op] | None:
+        """Where a value that is only handed on comes from; None if that is not all in sight."""
+        program = self._program
+        if op.kind in (Kind.PHI, Kind.COLLECT):
+            return [each for each in op.inputs if each.literal is not None]
+        if op.kind in _PARTS:
+            is_list = op.kind is Kind.STORE_ITEM and Is.CONTAINER in program.local_value(op.args[0])
+            return list(op.args[: 1 + is_list])
+        if op.kind is Kind.PARAMETER:
+            given = program.graph.arguments(op)
+            return list(filter(None, given)) if given and all(given) else None
+        if op.kind is Kind.CALL:
+            callees = layers.functions(program, self._sizes, op) or []
+            return [each.args[0] for c in callees for each in c.function.body.exits] or None
+        source = self._sizes.resolve(op).op
+        return None if source is op else [source]
+
+    def has_default_dtype(self, value: Op) -> bool:
+        """Whether it is made of nothing but layers' results, default tensors and numbers."""
+        program = self._program
+        pending, seen = [value], {value}
+        for op in pending:
+            operation, sources = program.operation(op), None
+            if operation and op.kind is not Kind.ITEM:
+                sources = self._dtype_sources(op, operation)
+            elif op.kind is Kind.CALL and (chains := layers.chains(program, self._sizes, op)):
+                if all(any(each.name in layers.WEIGHTED for each in run) for run in chains):
+                    sources = []
+                elif all(each.name in layers.SAME_SHAPE for run in chains for each in run):
+                    sources = list(op.args[1:2])
+            else:
+                sources = self._origins(op)
+            if sources is None:
+                return False
+            pending += [each for each in sources if each not in seen]
+            seen.update(sources)
+        return not program.features.mixes_floats
+
+    def _dtype_sources(self, op: Op, operation: torch_ops.Operation) -> list[Op] | None:
+        name, known = operation.plain_name, self._program.known
+        if "dtype" in operation.keywords or "**" in operation.keywords:
+            return None
+        if name in ("zeros", "ones", "empty", "rand", "randn", "eye", "linspace", "float"):
+            return []
+        if name in ("cuda", "cpu") or (name == "to" and self._only_moves(op, operation)):
+            return list(operation.operands[:1])
+        if "k" not in operation.letters or (name in ("type", "view") and self._names_dtype(op)):
+            return None
+        if "e" in operation.letters or name in ("lerp", "outer", "einsum"):
+            return [each for each in operation.inputs if not is_only(known(each), NUMBER)] or None
+        return None if name == "type" else list(operation.inputs[:1])
+
+    def _only_moves(self, op: Op, operation: torch_ops.Operation) -> bool:
+        made = allocations.converted(self._program, allocations.Allocation(op), operation)
+        return made.is_plain and made.dtype == allocations.Target()
+
+    def _names_dtype(self, op: Op) -> bool:
+        return any(self._program.symbols.dotted(each) for each in op.args[1:])
+
+    def may_lead_with_one(self, value: Op) -> bool:
+        """Whether something on the way to the value gives it a first dimension of size 1."""
+        program = self._program
+        pending, seen = [value], {value}
+        for op in pending:
+            operation, sources = program.operation(op), None
+            if operation and op.kind is Kind.ITEM:
+                index = op.args[1]
+                if (index.args[0] if index.kind is Kind.COLLECT else index).literal is None:
+                    return True
+                is_sliced = isinstance(getattr(index.node, "elts", [index.node])[0], ast.Slice)
+                if is_sliced and getattr(index.node, "upper", None):
+                    return True
+                sources = list(op.args[:1])
+            elif operation:
+                name, operands = operation.name, operation.operands
+                sizes = operands[name in _RESHAPING or name.startswith("new") :]
+                first = next(
+                    (s.args[0] if s.name == "tuple" and s.args else s for s in sizes), None
+                )
+                is_sized = name in _RESHAPING | torch_ops.FACTORIES | torch_ops.NEW
+                if (is_sized and first and first.literal == 1) or "keepdim" in operation.keywords:
+                    return True
+                if name == "unsqueeze" and operation.inputs[-1].literal == 0:
+                    return True
+                sources = [] if is_sized or name in _LOWERING else list(operation.inputs)
+            elif op.kind is Kind.CALL and not program.callees(op):
+                called = [a.name for a in program.known(op.args[0]) if isinstance(a, Layer)]
+                if not torch_ops.RECURRENT_LAYERS.isdisjoint(called):
+                    return True
+                sources = list(op.args[1:])
+            elif op.kind is Kind.CALL:
+                exits = (each for call in program.callees(op) for each in call.function.body.exits)
+                sources = [each.args[0] for each in exits if each.args]
+            elif op.kind is Kind.PARAMETER:
+                sources = list(filter(None, program.graph.arguments(op)))
+            else:
+                sources = self._origins(op)
+            pending += [each for each in sources or () if each not in seen]
+            seen.update(sources or ())
+        return False
+
+    def carries_gradient(self, fill: Fill) -> bool:
+        """Whether training may send a gradient through the placeholder."""
+        program, gradients = self._program, self._gradients
+        is_off = program.operations.is_grad_off
+        values = [write.value for write in fill.looped if not is_off(write.op)]
+        values = [each for each in values if gradients.is_tracked(each) and not self._is_cut(each)]
+        if not values or fill.function.name == "__init__":
+            return False
+        if Is.INTEGER in program.local_value(fill.made):
+            return False
+        is_used = fill.function.outer is None or fill.whole_uses or fill.reads
+        if not is_used and not any(w.slot.data or gradients.sinks(w.op) for w in fill.looped):
+            if all(write.op.kind is Kind.STORE_ITEM for write in fill.looped):
+                return False
+        if not any(gradients.is_tracked(each, by_callers=True) for each in values):
+            return False
+        if Context.PASS in program.graph.own_contexts(fill.function):
+            return True
+        calls = program.graph.callers(fill.function).calls
+        return not calls or not all(is_off(call.op) for call in calls)
+
+    def _is_cut(self, value: Op) -> bool:
+        """Whether it comes straight from a call under `no_grad`."""
+        found = [op.args[0] if op.kind is Kind.UNPACK else op for op in definitions(value)]
+        return all(
+            op.kind is Kind.CALL and self._program.operations.is_grad_off(op) for op in found
+        )
+
+    def is_traced(self, function: Function) -> bool:
+        """Whether the project hands `jit.trace` something that runs the function."""
+        program = self._program
+        if not program.features.has(Feature.TRACING):
+            return False
+        pending = [function]
+        for each in pending:
+            if Context.TRACED in program.graph.own_contexts(each):
+                return True
+            if each.owner and each.name != "__init__":
+                if any(each.owner in program.classes.lineage(cls) for cls in self._traced()):
+                    return True
+            if Context.PASS not in program.graph.own_contexts(each):
+                callers = dict.fromkeys(c.op.function for c in program.graph.callers(each).calls)
+                pending += [caller for caller in callers if caller not in pending]
+        return False
+
+    @memo
+    def _traced(self) -> set[Function]:
+        """The classes of the modules that are traced, and of the modules inside those."""
+        program = self._program
+        found: set[Function] = set()
+        pending = [atom for op in self._trace_arguments() for atom in program.known(op)]
+        for atom in pending:
+            if isinstance(atom, Inside):
+                pending.append(atom.atom)
+            elif isinstance(atom, Instance) and atom.cls not in found:
+                found.add(atom.cls)
+                pending += self._parts(atom.cls)
+        return found
+
+    def _parts(self, cls: Function) -> Iterator[Atom]:
+        program = self._program
+        for each in program.classes.lineage(cls):
+            for constructor in program.classes.methods(each, "__init__"):
+                for op in constructor.body.ops:
+                    if op.kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM):
+                        yield from program.known(op.args[1])
+
+    def _trace_arguments(self) -> Iterator[Op]:
+        program = self._program
+        files = dict.fromkeys(
+            f for word in ("jit", "onnx") for f in program.project.mentioning(word)
+        )
+        for file in files:
+            for name in ("trace", "trace_module", "export"):
+                if name == "export" and "onnx.export(" not in file.text:
+                    continue
+                offsets = [
+                    at for at in file.offsets(name) if file.text.startswith("(", at + len(name))
+                ]
+                for function in file.functions_at(offsets):
+                    for call in function.body.ops:
+                        dotted = program.symbols.callee(call)
+                        if dotted in (f"torch.jit.{name}", f"torch.onnx.{name}"):
+                            yield from call.inputs[1:2]

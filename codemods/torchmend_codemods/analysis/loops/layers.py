@@ -1,0 +1,87 @@
+"""What a call that is no tensor operation runs, where all of that is in sight."""
+
+from __future__ import annotations
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.loops.sizes import Sizes
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.torch_ops import words
+from torchmend_codemods.analysis.values import (
+    Inside,
+    Instance,
+    Is,
+    Layer,
+    Method,
+    Value,
+    item,
+    kinds,
+)
+
+_RECURRENT = torch_ops.RECURRENT_LAYERS | words("RNNCell GRUCell LSTMCell")
+_ACTIVATIONS = words("Tanh Sigmoid ReLU GELU SiLU ELU LeakyReLU Softplus Softmax LogSoftmax")
+# The second argument of the constructor, which is the size of the result's last dimension.
+WIDTHS = dict.fromkeys(_RECURRENT, "hidden_size")
+WIDTHS |= {"Linear": "out_features", "Embedding": "embedding_dim"}
+SAME_SHAPE = _ACTIVATIONS | words("Dropout Identity LayerNorm BatchNorm1d BatchNorm2d")
+WEIGHTED = torch_ops.PLAIN_LAYERS | _RECURRENT
+# They give a new tensor, unless they were told to work in place.
+COMPUTING = WEIGHTED | _ACTIVATIONS
+_HARMLESS_DECORATORS = words("staticmethod classmethod script script_method export")
+
+
+def name_of(program: Program, built: Op) -> str:
+    """The class of torch's layer that this call builds."""
+    namespace, _, name = program.symbols.callee(built).rpartition(".")
+    return name if namespace == "torch.nn" else ""
+
+
+def chains(program: Program, sizes: Sizes, call: Op) -> list[list[Layer]] | None:
+    """For a call of torch's own layers: each run of layers that it may be."""
+    value = _callee(program, sizes, call)
+    built = sizes.resolve(call.args[0]).op
+    if name_of(program, built) == "Sequential" and not program.project.mentioning("add_module"):
+        parts = [_plain(kinds(program.known(each))) for each in built.args[1:]]
+        held = {a.atom for a in value if isinstance(a, Inside)} - {Is.MODULE}
+        if all(len(each) == 1 for each in parts) and held == {each[0] for each in parts}:
+            return [[each[0] for each in parts]]
+    return [[layer] for layer in _plain(value)] or None
+
+
+def _plain(value: Value) -> list[Layer]:
+    holders = torch_ops.LAYER_CONTAINERS | torch_ops.LAYER_WRAPPERS
+    found = [atom for atom in value if isinstance(atom, Layer) and atom.name not in holders]
+    return found if len(found) == len(value) else []
+
+
+def functions(program: Program, sizes: Sizes, call: Op) -> list[Call] | None:
+    """For a call of the project's own code: each function that it may run."""
+    value, classes = _callee(program, sizes, call), program.classes
+    found = program.graph.callees(call, value)
+    for atom in value:
+        if isinstance(atom, Method):
+            name, below = atom.function.name, classes.subclasses(atom.cls)
+            if any(classes.methods(each, name) != [atom.function] for each in below):
+                return None
+        elif isinstance(atom, Instance):
+            if not classes.methods(atom.cls, "forward"):
+                return None
+        elif not isinstance(atom, Function) or atom.is_class:
+            return None
+    decorators = {op.name.rpartition(".")[2] for each in found for op in each.function.decorators}
+    is_plain = decorators <= _HARMLESS_DECORATORS
+    return found if found and is_plain and not any(c.function.is_generator for c in found) else None
+
+
+def _callee(program: Program, sizes: Sizes, call: Op) -> Value:
+    callee = identity(call.args[0])
+    if callee.kind is Kind.ATTRIBUTE and sizes.is_replaced(callee.name):
+        return frozenset()
+    if callee.kind in (Kind.ELEMENT, Kind.ITEM):
+        built = sizes.resolve(callee.args[0]).op
+        if name_of(program, built) == "ModuleList":
+            given = [item(program.known(each)) for each in built.args[1:]]
+            if not any({Is.UNKNOWN, Is.MODULE} & each for each in given):
+                return kinds(program.local_value(callee)) - {Is.MODULE}
+    return kinds(program.known(callee))

@@ -1,0 +1,187 @@
+"""Proves that a loop writes every slot once, from one end to the other."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torchmend_codemods.analysis.ir import Kind, Op, dominates, identity
+from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot
+from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number
+from torchmend_codemods.analysis.program import Program
+
+_ZERO, _ONE = number(0), number(1)
+
+
+class Count(NamedTuple):
+    """A loop's variable takes the values of `range(start, stop, step)`, perhaps backwards."""
+
+    variable: Size
+    start: Size
+    stop: Size
+    step: Size = _ONE
+    is_reversed: bool = False
+
+
+class Order(NamedTuple):
+    is_reversed: bool = False
+    skips_first: bool = False  # Slot 0 keeps what it was allocated with.
+    has_ragged_end: bool = False  # The last chunk may be shorter.
+
+
+class Orders:
+    def __init__(self, program: Program, sizes: Sizes) -> None:
+        self._program, self._sizes = program, sizes
+
+    def of(self, fill: Fill) -> Order | None:
+        at, size = fill.function.body.at, self._sizes.of
+        first, *others = fill.looped
+        slot, loops = first.slot, fill.loops_around(first.statement)
+        statements = [write.statement for write in fill.looped]
+        if len(loops) != len(slot.indices) or _times([fill.statements[-1]], statements) != {1}:
+            return None
+        if any(fill.loops_around(write.statement) != loops for write in others):
+            return None
+        if any(ast.dump(write.slot.node) != ast.dump(slot.node) for write in others):
+            return None
+        counts = [count for loop in loops if (count := self._count(fill, loop))]
+        if len(counts) != len(loops) or loops[0] is not fill.statements[-1]:
+            return None
+        early = [write for write in fill.writes if write not in fill.looped]
+        extents = [self._sizes.extent(fill.made, slot.dim + n) for n in range(len(loops))]
+        if isinstance(slot.indices[0], ast.Slice):
+            is_alone = len(loops) == 1 and not (others or early or fill.reads)
+            return self._tiling(fill, slot.indices[0], counts[0], extents[0]) if is_alone else None
+        starts = []
+        for index, count, extent in zip(slot.indices, counts, extents, strict=True):
+            shift = size(at[index]) - count.variable
+            if shift.constant is None or count.step != _ONE or count.stop + shift != extent:
+                return None
+            if any(size(at[each.slot.indices[len(starts)]]) != size(at[index]) for each in others):
+                return None
+            starts.append((count.start + shift).constant)
+        is_reversed = any(count.is_reversed for count in counts)
+        if len(loops) > 1 or is_reversed:
+            is_simple = set(starts) == {0} and not (early or fill.reads)
+            return Order(is_reversed) if is_simple and not (is_reversed and loops[1:]) else None
+        for position, write in enumerate(early):
+            is_next = size(at[write.slot.indices[0]]) == number(position)
+            if not is_next or write.statement not in fill.statements[:-1]:
+                return None
+        skips_first = starts[0] == 1 and not early
+        if starts[0] != len(early) + skips_first:
+            return None
+        is_behind = all(self._is_written(fill, read, starts[0] or 0) for read in fill.reads)
+        return Order(skips_first=skips_first) if is_behind else None
+
+    def _is_written(self, fill: Fill, read: Slot, start: int) -> bool:
+        """Whether the list holds the slot by the time of the read."""
+        at, size, write = fill.function.body.at, self._sizes.of, fill.looped[-1]
+        op, index = at[read.node], size(at[read.indices[0]])
+        if not fill.loops_around(op.statement):
+            done = [each for each in fill.writes if each.op.index < op.index]
+            return index.constant is not None and 0 <= index.constant < len(done)
+        lag = (size(at[write.slot.indices[0]]) - index).constant
+        if lag is None:
+            return index.constant is not None and 0 <= index.constant < start
+        return 0 < lag <= start or (lag == 0 and op.index > write.op.index)
+
+    def _tiling(self, fill: Fill, piece: ast.Slice, count: Count, extent: Size) -> Order | None:
+        at, size = fill.function.body.at, self._sizes.of
+        if not piece.lower or not piece.upper or piece.step or count.is_reversed:
+            return None
+        lower, upper = size(at[piece.lower]), identity(at[piece.upper])
+        ends = {size(upper)}
+        if self._program.symbols.callee(upper) == "min":
+            ends = {size(each) for each in upper.inputs[1:]} - {extent}
+        if len(ends) != 1 or count.start != _ZERO:
+            return None
+        width = ends.pop() - lower
+        if lower == count.variable and width == count.step and count.stop == extent:
+            return Order(has_ragged_end=True)
+        is_even = lower == count.variable * width and count.stop * width == extent
+        return Order() if is_even and count.step == _ONE else None
+
+    def _count(self, fill: Fill, loop: ast.stmt) -> Count | None:
+        if not isinstance(loop, ast.For) or loop.orelse or any(jumps(loop.body)):
+            return None
+        body, size = fill.function.body, self._sizes.of
+        source, is_reversed = self._unwrapped(body.at[loop.iter]), False
+        if self._program.symbols.callee(source) == "reversed" and source.statement is loop:
+            source, is_reversed = identity(source.args[-1]), True
+        name = self._program.symbols.callee(source)
+        target = loop.target.elts[0] if isinstance(loop.target, ast.Tuple) else loop.target
+        bound = body.bindings.get(getattr(target, "id", ""), ())
+        variable = next((size(op) for op in bound if op.node is target), None)
+        given = source.args[1:]
+        if variable is None or not given or any(op.name == "*" for op in given):
+            return None
+        if name == "enumerate" and source.statement is loop and target is not loop.target:
+            first = source.argument(1, "start")
+            start, items = size(first) if first else _ZERO, self._unwrapped(given[0])
+            length = self._sizes.length(items, source.index)
+            return Count(variable, start, start + length)
+        if name != "range":
+            return None
+        bounds = [size(each) for each in given]
+        start, stop, step = (*[_ZERO] * (len(bounds) == 1), *bounds, _ONE)[:3]
+        if step == number(-1):
+            return Count(variable, stop + _ONE, start + _ONE, _ONE, not is_reversed)
+        return Count(variable, start, stop, step, is_reversed)
+
+    def _unwrapped(self, op: Op) -> Op:
+        op = identity(op)
+        is_bar = self._program.symbols.callee(op).endswith(".tqdm") and op.args[1:]
+        return identity(op.args[1]) if is_bar else op
+
+    def has_slots(self, fill: Fill, axis: int) -> bool:
+        """Whether the placeholder cannot be empty along an axis."""
+        sizes, at = self._sizes, fill.function.body.at
+        extent, start = sizes.extent(fill.made, axis), fill.looped[0].op
+        if (extent.constant or 0) > 0:
+            return True
+        # An integer index into a dimension of that size would have raised.
+        for op in fill.function.body.ops[: start.index]:
+            if op.kind in (Kind.ITEM, Kind.STORE_ITEM) and isinstance(op.node, ast.Subscript):
+                for position, piece in enumerate(getattr(op.node.slice, "elts", [op.node.slice])):
+                    if not isinstance(piece, ast.Slice):
+                        is_integer = piece in at and type(at[piece].literal) is int
+                        if is_integer and sizes.extent(op.args[0], position) == extent:
+                            if _always_runs(op, fill):
+                                return True
+                        break
+        return False
+
+
+def _always_runs(op: Op, fill: Fill) -> bool:
+    loop = fill.statements[-1]
+    head = fill.function.body.at.get(getattr(loop, "iter", loop))
+    is_lazy = any(isinstance(node, ast.BoolOp) for node in ast.walk(op.statement))
+    return head is not None and not is_lazy and dominates(op, head)
+
+
+def _times(block: Sequence[ast.stmt], writes: list[ast.stmt]) -> set[int]:
+    """How many of the writes one round of the loops may run."""
+    totals = {0}
+    for statement in block:
+        own = {writes.count(statement)}
+        if isinstance(statement, ast.If):
+            own = _times(statement.body, writes) | _times(statement.orelse, writes)
+        elif isinstance(statement, (ast.With, ast.For)):
+            own = _times(statement.body, writes)
+        elif hasattr(statement, "body") or isinstance(statement, ast.Match):
+            own = {2 * any(node in writes for node in ast.walk(statement))}
+        totals = {min(a + b, 2) for a in totals for b in own}
+    return totals
+
+
+def jumps(block: Sequence[ast.AST]) -> Iterator[ast.stmt]:
+    """The `break` and `continue` statements that leave a block."""
+    for node in block:
+        if isinstance(node, (ast.Break, ast.Continue)):
+            yield node
+        elif isinstance(node, LOOPS):
+            yield from jumps(node.orelse)
+        elif not isinstance(node, ast.expr):
+            yield from jumps(list(ast.iter_child_nodes(node)))

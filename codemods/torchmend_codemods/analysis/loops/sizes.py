@@ -1,0 +1,200 @@
+"""Sizes and indices as polynomials, so that equal ones compare equal however they are spelled."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key
+from torchmend_codemods.analysis.loops.allocations import CONVERSIONS, allocation, shape_owner
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.torch_ops import words
+
+_RESIZING = words("append appendleft extend insert pop popleft remove clear add update discard")
+_SAME_SHAPE = CONVERSIONS | words("contiguous detach data Variable Parameter")
+_Term = tuple[frozenset[Hashable], int]  # Unknowns that are multiplied, and their coefficient.
+
+
+@dataclass(frozen=True)
+class Size:
+    terms: frozenset[_Term]
+
+    @staticmethod
+    def of(terms: Iterable[_Term]) -> Size:
+        total: Counter[frozenset[Hashable]] = Counter()
+        for unknowns, coefficient in terms:
+            total[unknowns] += coefficient
+        return Size(frozenset(term for term in total.items() if term[1]))
+
+    def __add__(self, other: Size) -> Size:
+        return Size.of((*self.terms, *other.terms))
+
+    def __sub__(self, other: Size) -> Size:
+        return self + other * number(-1)
+
+    def __mul__(self, other: Size) -> Size:
+        if any(a & b for a, _ in self.terms for b, _ in other.terms):
+            return unknown(("product", self, other))
+        return Size.of((a | b, m * n) for a, m in self.terms for b, n in other.terms)
+
+    @property
+    def constant(self) -> int | None:
+        return None if any(each for each, _ in self.terms) else sum(n for _, n in self.terms)
+
+
+def number(value: int) -> Size:
+    return Size.of([(frozenset(), value)])
+
+
+def unknown(name: Hashable) -> Size:
+    return Size.of([(frozenset([name]), 1)])
+
+
+class Frame(NamedTuple):
+    """A run of a function other than the one with the loop."""
+
+    function: Function
+    call: Call | None
+    outer: Frame | None
+    this: Ref | None = None
+
+
+class Ref(NamedTuple):
+    op: Op
+    frame: Frame | None = None
+
+
+class Sizes:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def resolve(self, op: Op, frame: Frame | None = None) -> Ref:
+        """Follow arguments, constants, and fields that only a constructor sets, to their source."""
+        seen = set()
+        while (op := identity(op)) not in seen:
+            seen.add(op)
+            found = self._source(op, frame)
+            if found is None:
+                break
+            op, frame = found
+        return Ref(op, frame)
+
+    def _source(self, op: Op, frame: Frame | None) -> Ref | None:
+        if op.kind is Kind.PARAMETER and frame and frame.function is op.function:
+            if frame.this and op is op.function.this:
+                return frame.this
+            given = frame.call.argument(op) if frame.call else None
+            return Ref(given, frame.outer) if given and given.name != ANY else None
+        if op.kind is Kind.FREE:
+            bound = self._program.symbols.bindings(op)
+            is_fixed = len(bound) == 1 and not bound[0].block.loop and not bound[0].function.outer
+            return Ref(bound[0]) if is_fixed else None
+        if op.kind is not Kind.ATTRIBUTE or op.name == ANY:
+            return None
+        owner = self.resolve(op.args[0], frame)
+        builders = [call for call in self._program.callees(owner.op) if call.this is owner.op]
+        cls = self._program.classes.class_of_self(owner.op)
+        cls = cls or (builders[0].function.owner if len(builders) == 1 else None)
+        store = self._only_store(cls, op.name) if cls else None
+        if store is None or (frame and frame.function is store.function and frame.this != owner):
+            return None
+        call = next((each for each in builders if each.function is store.function), None)
+        return Ref(store.args[1], Frame(store.function, call, owner.frame, owner))
+
+    @memo
+    def _only_store(self, cls: Function, name: str) -> Op | None:
+        classes = self._program.classes
+        stores = classes.stores(cls, name)
+        if len(stores) != 1 or stores[0].function.name != "__init__" or stores[0].block.loop:
+            return None
+        is_shared = all(classes.stores(below, name) == stores for below in classes.subclasses(cls))
+        return stores[0] if is_shared and not self.is_replaced(name) else None
+
+    @memo
+    def is_replaced(self, name: str) -> bool:
+        """Whether any file sets an attribute of that name, or a part of it, from outside."""
+        pattern = re.compile(
+            rf"""\.{name}(?:(?<!self\.{name})|\.\w[\w.]*|\[\w+\])\s*[-+*/]?=(?!=)"""
+            rf"""|setattr\(.*["']{name}["']"""
+        )
+        files = self._program.project.mentioning(name)
+        lines = (f.source.line(f.source.line_at(at)) for f in files for at in f.offsets(name))
+        return any("=" in line or "setattr" in line for line in filter(pattern.search, lines))
+
+    def varies(self, op: Op) -> bool:
+        """Whether an attribute or an outer variable may be set again while a function runs."""
+        module = op.function.module
+        if op.kind is Kind.FREE:
+            return any(op.name in names for names in module.declared.values())
+        stores = (each for each in module.named(op.name) if each.kind is Kind.STORE_ATTRIBUTE)
+        return any(
+            each.function.name != "__init__" or each.function is op.function for each in stores
+        )
+
+    def _name(self, op: Op, frame: Frame | None) -> Hashable:
+        op, frame = found = self.resolve(op, frame)
+        if op.kind is Kind.ATTRIBUTE and op.name != ANY and not self.varies(op):
+            return self._name(op.args[0], frame), op.name
+        return (op.function, op.name) if op.kind is Kind.FREE and not self.varies(op) else found
+
+    def of(self, op: Op, frame: Frame | None = None) -> Size:
+        op, frame = self.resolve(op, frame)
+        if type(op.literal) is int:
+            return number(op.literal)
+        if op.kind is Kind.OPERATOR and op.name in ("add", "sub", "mul", "neg"):
+            left, right = self.of(op.args[0], frame), self.of(op.args[-1], frame)
+            if op.name == "neg":
+                return number(0) - left
+            if len(left.terms) * len(right.terms) < 16:
+                return {"add": left + right, "sub": left - right, "mul": left * right}[op.name]
+        if self._program.symbols.callee(op) == "len" and op.args[1:]:
+            return self.length(op.args[1], op.index, frame)
+        owner, axis = None, None
+        if op.method == "size" and len(op.inputs) == 2:
+            owner, axis = op.receiver, self.of(op.inputs[1], frame).constant
+        elif op.kind is Kind.ITEM:
+            owner, axis = shape_owner(op.args[0]), self.of(op.args[1], frame).constant
+        elif op.kind is Kind.UNPACK and op.name.isdigit():
+            owner, axis = shape_owner(op.args[0]), int(op.name)
+        if owner and axis is not None:
+            return self.extent(owner, axis, frame)
+        return unknown(self._name(op, frame))
+
+    def length(self, op: Op, index: int, frame: Frame | None = None) -> Size:
+        """The length of a tensor or container, when the operation with that index runs."""
+        changes = [each for each in self.resizes(op) if each.index < index or each.block.loop]
+        if any(each.index > index for each in changes):
+            return unknown((op, index))
+        return unknown((key(op), *changes)) if changes else self.extent(op, 0, frame)
+
+    def resizes(self, container: Op) -> list[Op]:
+        """Where the function may add to a container, or take from it."""
+        body, wanted = container.function.body, key(container)
+        methods = [op for name in _RESIZING for op in body.named.get(name, ())]
+        found = [op for op in methods if op.kind is Kind.ATTRIBUTE]
+        found += [op for op in body.ops if op.args and isinstance(op.statement, ast.Delete)]
+        return sorted((op for op in found if key(op.args[0]) == wanted), key=lambda op: op.index)
+
+    def extent(self, tensor: Op, axis: int, frame: Frame | None = None) -> Size:
+        """`tensor.size(axis)`."""
+        tensor, frame = self.resolve(tensor, frame)
+        made, operation = allocation(self._program, tensor), self._program.operation(tensor)
+        if made and made.sizes and -len(made.sizes) <= axis < len(made.sizes):
+            return self.of(made.sizes[axis], frame)
+        if made and made.shaped_like:
+            return self.extent(made.shaped_like, axis, frame)
+        if operation and operation.name in _SAME_SHAPE and operation.subject:
+            return self.extent(operation.subject, axis, frame)
+        return unknown((self._name(tensor, frame), axis))
+
+    def span(self, piece: ast.Slice, whole: Op, axis: int, frame: Frame | None = None) -> Size:
+        """The size of a slice of `whole`, along an axis."""
+        at = whole.function.body.at
+        bounds = [self.of(at[b], frame) if b else None for b in (piece.lower, piece.upper)]
+        return unknown((self.extent(whole, axis, frame), *bounds, piece.step))

@@ -1,0 +1,156 @@
+"""What assignment to a slot does and `append` does not, as far as the source leaves it open."""
+
+from __future__ import annotations
+
+import ast
+from enum import Enum, auto
+from functools import cached_property
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Kind, Op, identity
+from torchmend_codemods.analysis.loops.allocations import allocation
+from torchmend_codemods.analysis.loops.fills import Fill, Write
+from torchmend_codemods.analysis.loops.shapes import Shapes
+from torchmend_codemods.analysis.loops.sizes import Size, number
+from torchmend_codemods.analysis.sources import Role, Sources
+from torchmend_codemods.analysis.values import Is
+
+
+class Fit(Enum):
+    """How a value's shape may differ from its slot's."""
+
+    EXACT = auto()
+    LEADING_ONES = auto()
+    BROADCASTS = auto()
+    BOTH = auto()
+
+
+class Guards:
+    def __init__(self, facts: Facts, fill: Fill) -> None:
+        self._facts, self._fill, self._loops = facts, fill, facts.analysis.loops
+        self._has = facts.program.features.has
+        self._shapes = Shapes(facts.program, self._loops.sizes, fill.made, fill.region.stop)
+        self._slot = fill.looped[0].slot
+        whole = self._shapes.of(fill.made)
+        self.rank = len(whole.dims) if whole.is_whole else None
+
+    @cached_property
+    def slot_axes(self) -> list[int] | None:
+        """The placeholder's dimensions that a slot has."""
+        if not self.rank:
+            return None
+        first = self._slot.dim % self.rank
+        taken = 0 if isinstance(self._slot.indices[0], ast.Slice) else len(self._slot.indices)
+        return [axis for axis in range(self.rank) if not first <= axis < first + taken]
+
+    def _size(self, axis: int) -> Size:
+        sizes, piece = self._loops.sizes, self._slot.indices[0]
+        if isinstance(piece, ast.Slice) and self.rank and axis == self._slot.dim % self.rank:
+            return sizes.span(piece, self._fill.made, axis)
+        return sizes.extent(self._fill.made, axis)
+
+    def fit(self, write: Write) -> tuple[Fit, int]:
+        """With the number of leading dimensions to drop."""
+        shape, axes = self._shapes.of(write.value), self.slot_axes
+        if axes is not None:
+            pairs = zip(map(self._size, axes[::-1]), shape.dims[::-1], strict=False)
+            extra = len(shape.dims) - len(axes)
+            if extra >= 0 and all(size in dim or size == number(1) for size, dim in pairs):
+                return Fit.EXACT if shape.is_whole and not extra else Fit.LEADING_ONES, 0
+            if shape.is_whole or extra > 0:
+                return (Fit.BOTH, extra) if extra > 0 else (Fit.BROADCASTS, 0)
+        may_lead = write.op.kind is Kind.STORE_ITEM
+        may_lead = may_lead and self._loops.evidence.may_lead_with_one(write.value)
+        return (Fit.BOTH, 1) if may_lead else (Fit.BROADCASTS, 0)
+
+    def may_change(self, write: Write) -> bool:
+        """Whether the value may be written before the `stack`."""
+        aliases, fill = self._loops.aliases, self._fill
+        # A placeholder that nothing reads has no alias, so filling it changes no value.
+        others = self._loops.fills(self._facts.module)
+        closed = [each for each in others if each is fill or not (each.reads or each.whole_uses)]
+        stores = {each.op for other in closed for each in other.writes}
+        if aliases.is_private(write.value, fill.region, stores):
+            return False
+        return not aliases.is_quiet(op for op in fill.ops if op not in stores)
+
+    @cached_property
+    def _is_as_allocated(self) -> bool:
+        return self._fill.allocation.is_plain and not self._fill.preparations
+
+    def casts(self, has_moves_only: bool) -> bool:
+        fill, default = self._fill, self._loops.evidence.has_default_dtype
+        if not fill.allocation.is_plain or not has_moves_only:
+            return True
+        like, given = fill.allocation.dtype.like, fill.allocation.dtype.given
+        if given and given.kind is Kind.ATTRIBUTE and given.name == "dtype":
+            like = given.args[0]
+        is_single = given and self._facts.program.symbols.dotted(given) == "torch.float32"
+        is_default = is_single or (not given and fill.allocation.dtype.method in ("", "float"))
+        if not self._facts.program.features.mixes_floats and (
+            default(like) if like else is_default
+        ):
+            if all(default(write.value) for write in fill.writes):
+                return False
+        sources = self._facts.analysis.dtypes.sources
+        return not all(self._is_converted_alike(sources, write.value) for write in fill.writes)
+
+    def moves(self) -> bool:
+        if not self._has(Feature.DEVICES, Feature.OTHER_DEFAULTS):
+            return False
+        sources = self._facts.analysis.devices.sources
+        is_alike = all(self._is_converted_alike(sources, w.value) for w in self._fill.writes)
+        return not (is_alike and self._is_as_allocated)
+
+    def _is_converted_alike(self, sources: Sources, value: Op) -> bool:
+        """Whether the value has just been given the placeholder's own dtype, or device."""
+        operation = self._facts.program.operation(identity(value))
+        if sources.axis == "dtype" and not (operation and operation.name in _CONVERTING):
+            return False
+        own, wanted = (
+            {(s.role, s.key, s.fixed) for s in sources.of(op) if s.role not in _EARLIER}
+            for op in (value, self._fill.made)
+        )
+        return len(own) == 1 and own == wanted and next(iter(own))[0] is Role.IS
+
+    @cached_property
+    def keeps_placeholder_layout(self) -> bool:
+        """Whether the placeholder may have other strides than `stack` gives."""
+        made, program = self._fill.allocation, self._facts.program
+        if not made.inherits_strides or self.rank == 1:
+            return False
+        if not made.shaped_like or not made.is_plain:
+            return True
+        source = self._loops.sizes.resolve(made.shaped_like).op
+        earlier = allocation(program, source)
+        is_dense = source.method == "contiguous" and len(source.inputs) == 1
+        is_dense = is_dense or bool(earlier and not earlier.inherits_strides)
+        return self._has(Feature.MEMORY_FORMATS) or (self._has(Feature.PERMUTING) and not is_dense)
+
+    @property
+    def permutes(self) -> bool:
+        return self._has(Feature.PERMUTING, Feature.MEMORY_FORMATS)
+
+    @property
+    def may_stack_channels_last(self) -> bool:
+        """`stack` and `cat` keep that layout, which only four or five dimensions can have."""
+        if self.slot_axes is None or self.rank is None:
+            return self.permutes
+        is_last = self._slot.dim % self.rank >= len(self.slot_axes)
+        return len(self.slot_axes) + is_last in (4, 5) and self.permutes
+
+    @cached_property
+    def clones_tracked_tensor(self) -> bool:
+        """Then that tensor gets a gradient of zeros, even where every slot is overwritten."""
+        made, program = self._fill.allocation, self._facts.program
+        if not made.is_clone or not made.shaped_like:
+            return False
+        source = self._loops.sizes.resolve(made.shaped_like).op
+        is_parameter = Is.PARAMETER in program.local_value(source)
+        return is_parameter or self._facts.analysis.gradients.is_tracked(source)
+
+
+_CONVERTING = torch_ops.words("to type type_as")
+_EARLIER = (Role.WAS, Role.WAS_PART)

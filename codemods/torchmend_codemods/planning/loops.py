@@ -1,0 +1,139 @@
+"""Which placeholders become a list, and what holds the others back."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Kind, Op, after
+from torchmend_codemods.analysis.loops.aliases import Does
+from torchmend_codemods.analysis.loops.allocations import is_integer
+from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, is_tensor, outward
+from torchmend_codemods.analysis.loops.order import jumps
+from torchmend_codemods.causes import Cause, Obstacle
+from torchmend_codemods.edits import Edit, Stack
+from torchmend_codemods.findings import Fix, Safety
+from torchmend_codemods.planning.stacks import Plan
+from torchmend_codemods.planning.wording import quote
+
+_BARE = (
+    "each value has its slot's shape, dtype and device and is not changed later, and the loop runs"
+)
+
+
+def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
+    loops, name = facts.analysis.loops, f"`{fill.name}`"
+    at, first = fill.function.body.at, fill.looped[0].slot
+    if fill.whole_uses:
+        line = min(each.lineno for each in fill.whole_uses)
+        return Obstacle(Cause.USED_WHOLE, f"line {line} uses {name} before it is full")
+    if way_out := _way_out(facts, fill):
+        return Obstacle(Cause.USED_WHOLE, f"line {way_out.lineno} may leave {name} half full")
+    bound = fill.function.body.bindings.get(fill.name, ())
+    if any(any(facts.program.symbols.loads(op)) for op in bound):
+        if loops.aliases.runs_other_code(fill.ops):
+            return Obstacle(Cause.USED_WHOLE, f"another function can read {name} before it is full")
+    order = loops.orders.of(fill)
+    if order is None and (first.indices[1:] or first.is_chunk):
+        detail = f"nothing shows that {quote(facts.source, first.node)} covers {name} in order"
+        return Obstacle(Cause.UNEVEN_SLOTS, detail)
+    for slot in (*(write.slot for write in fill.writes), *fill.reads):
+        is_alike = slot.dim == first.dim and len(slot.indices) == len(first.indices)
+        is_whole = (order and slot is first) or is_integer(facts.program, at[slot.indices[0]])
+        if not is_alike or not is_whole or not _is_plain_access(facts, fill, slot):
+            detail = f"{quote(facts.source, slot.node)} is not a plain use of one slot"
+            return Obstacle(Cause.UNEVEN_SLOTS, detail)
+    if not all(is_tensor(facts.program, write.value) for write in fill.writes):
+        return Obstacle(Cause.UNEVEN_SLOTS, f"some slots of {name} are given plain numbers")
+    for slot in fill.reads:
+        if user := _tells_view_from_value(facts, fill, at[slot.node], order is not None):
+            detail = f"line {user.line} may change or keep {quote(facts.source, slot.node)}"
+            return Obstacle(Cause.SLOT_ALIAS, detail)
+    if loops.evidence.is_traced(fill.function):
+        return Obstacle(Cause.TRACED_LOOP, "`jit.trace` would fix the number of slots")
+    return None
+
+
+def _way_out(facts: Facts, fill: Fill) -> ast.stmt | None:
+    """What may skip the `stack`, and still go on to use the tensor."""
+    for outer in outward(fill.function, fill.statements[0]):
+        items = (fill.function.body.at[each.context_expr] for each in getattr(outer, "items", ()))
+        callees = (facts.program.symbols.callee(op) for op in items)
+        if hasattr(outer, "handlers") or any(not c.startswith(("torch.", "open")) for c in callees):
+            inside = {node for each in getattr(outer, "body", ()) for node in ast.walk(each)}
+            mentions = (
+                n for n in ast.walk(fill.function.node) if getattr(n, "id", "") == fill.name
+            )
+            if not inside.issuperset(mentions):
+                return outer
+    return next(jumps(fill.statements), None)
+
+
+def _is_plain_access(facts: Facts, fill: Fill, slot: Slot) -> bool:
+    """Whether it runs in the allocation's grad mode, and its statement leaves its index alone."""
+    op, callee = fill.function.body.at[slot.node], facts.program.symbols.callee
+    managers = op.contexts[len(fill.made.contexts) :]
+    if not all(m and callee(m).endswith(("autocast", "record_function")) for m in managers):
+        return False
+    if any(each.name.endswith("set_grad_enabled") for each in fill.ops):
+        return False
+    names = [node for node in ast.walk(op.statement) if isinstance(node, ast.Name)]
+    stored = {each.id for each in names if isinstance(each.ctx, ast.Store)}
+    is_read = slot in fill.reads
+    return is_read or not any(getattr(node, "id", "") in stored for node in ast.walk(slot.node))
+
+
+def _tells_view_from_value(facts: Facts, fill: Fill, read: Op, is_final: bool) -> Op | None:
+    """A use of a slot that needs it to be a view of the placeholder."""
+    stale = 0
+    for write in () if is_final else fill.writes:
+        stale |= after(write.op, read.bit) & ~read.bit if after(read) & write.op.bit else 0
+    for user, does in facts.analysis.loops.aliases.follow(read):
+        is_carried = user.kind is Kind.PHI and isinstance(user.node, LOOPS) and not is_final
+        is_late = user.index not in fill.region and does is not Does.ALIAS
+        if does not in (Does.READ, Does.ALIAS) or is_carried or is_late or stale & user.bit:
+            return user
+    return None
+
+
+def is_repair(facts: Facts, fill: Fill) -> bool:
+    """Whether a slot is saved for the backward pass, which a later write then breaks."""
+    reads = (fill.function.body.at[slot.node] for slot in fill.reads)
+    users = (user for op in reads for user, _ in facts.analysis.loops.aliases.follow(op))
+    return any(
+        fill.made in {save.place.root for save in facts.analysis.effects.saves(user) if save.place}
+        or (user.kind is Kind.CALL and not facts.program.operation(user))
+        for user in users
+    )
+
+
+def plan(facts: Facts, fill: Fill) -> Plan | Obstacle:
+    if found := obstacle(facts, fill):
+        return found
+    made = Plan(facts, fill)
+    if not made.is_possible:
+        return Obstacle(Cause.UNEVEN_SLOTS, f"the allocation of `{fill.name}` cannot be split up")
+    is_half = any(
+        word in facts.source.code(fill.made.node) for word in (".float16", "half", "Half")
+    )
+    if is_half and made.casts_each and facts.program.features.has(Feature.AUTOCAST):
+        return Obstacle(Cause.NO_EQUIVALENT, "bfloat16 autocast cannot stack float16 tensors")
+    return made
+
+
+def fixes(facts: Facts, plans: Iterable[Plan], safety: Safety, assumption: str = "") -> list[Fix]:
+    """The fix for the placeholders of one loop, and its bare form if it has guards."""
+    plans = list(plans)
+    guarded, bare = (tuple(_edits(facts, plans, each)) for each in (True, False))
+    found = [Fix(safety, guarded, "guarded", assumption)]
+    assumed = f"{assumption}, and {_BARE}" if assumption else _BARE
+    return found + [Fix(Safety.UNSAFE, bare, "append", assumed)] * (bare != guarded)
+
+
+def _edits(facts: Facts, plans: list[Plan], is_guarded: bool) -> Iterator[Edit]:
+    loop = facts.span(plans[0].fill.statements[-1])
+    yield Stack(loop, tuple(each.collection(is_guarded) for each in plans))
+    for each in plans:
+        yield from each.replacements()

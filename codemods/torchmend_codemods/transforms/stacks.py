@@ -1,0 +1,196 @@
+"""A placeholder becomes a list, its writes fill that list, and a `stack` follows the loop."""
+
+from __future__ import annotations
+
+import ast
+import io
+import re
+import tokenize
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import libcst as cst
+
+from torchmend_codemods.edits import Collection, Read, Replace, Span, Stack, Store, splice
+from torchmend_codemods.source import LINE_END
+from torchmend_codemods.transforms import reads, replacements
+from torchmend_codemods.transforms.code import Place
+from torchmend_codemods.transforms.fragments import (
+    code_of,
+    method_call,
+    stands_alone,
+    with_parentheses,
+)
+from torchmend_codemods.transforms.steps import Job, Level, Step, run_steps, writing
+
+_HOLE = re.compile(r"\{(\d+):(\d+)\}")
+_WIDTH = 88  # A longer conditional expression reads better as a statement.
+_Write = tuple[Collection, Store]
+
+
+def own_lines(edit: Stack) -> Iterator[Span]:
+    for each in edit.collections:
+        yield from (each.statement, *each.moves, *(store.statement for store in each.stores))
+
+
+def plan(job: Job, edits: list[Stack]) -> Iterator[Step]:
+    if not edits:
+        return
+    builder, code = _Builder(job), job.code
+    writes: dict[Span, list[_Write]] = defaultdict(list)
+    for each in (each for edit in edits for each in edit.collections):
+        for store in each.stores:
+            writes[store.statement].append((each, store))
+    for statement, own in writes.items():
+        yield from builder.writing(code.statement(statement), own)
+    # Where loops end on the same line, the inner one's `stack` comes first.
+    for edit in sorted(edits, key=lambda edit: -edit.loop.start):
+        for each in edit.collections:
+            yield from builder.starting(each)
+        yield builder.ending(code.statement(edit.loop), edit.collections)
+
+
+class _Builder:
+    def __init__(self, job: Job) -> None:
+        self._job, self._code = job, job.code
+        self._inner = [
+            *reads.plan(job, [edit for edit in job.edits if isinstance(edit, Read)]),
+            *replacements.plan(job, [edit for edit in job.edits if isinstance(edit, Replace)]),
+        ]
+
+    def _text(self, span: Span) -> str:
+        """Code that moves or is repeated, with the edits inside it."""
+        inside = [s for s in self._inner if span.start <= s.span.start and s.span.end <= span.end]
+        return LINE_END.sub("\n", splice(self._code.text, run_steps(self._code, inside), *span))
+
+    def _filled(self, template: str, place: Place, *given: str) -> cst.BaseExpression:
+        parts = list(given)
+
+        def numbered(hole: re.Match[str]) -> str:
+            parts.append(self._text(self._code.here(Span(int(hole[1]), int(hole[2])))))
+            return f"{{{len(parts) - 1}}}"
+
+        return replacements.Template(self._job, _HOLE.sub(numbered, template), place).filled(parts)
+
+    def _lines(self, place: Place, statements: Sequence[cst.BaseStatement | str]) -> str:
+        """The statements, each after a line break, at the indentation of `place`."""
+        indent = self._code.indent_at(place.span.start)
+        module = cst.Module([], default_indent=indent + self._code.indent_step(place))
+        texts = (s if isinstance(s, str) else module.code_for_node(s)[:-1] for s in statements)
+        return "".join(f"\n{indent}" + t.replace("\nelse:\n", f"\n{indent}else:\n") for t in texts)
+
+    def _after(self, place: Place, statements: Sequence[cst.BaseStatement | str]) -> Step:
+        end = self._code.lines(place).end
+        return writing(end, end, self._lines(place, statements))
+
+    def _replacing(self, place: Place, span: Span, text: str) -> Iterator[Step]:
+        """Comments that the new text lacks move above the statement."""
+        lost = Counter(_comments(self._code.text[slice(*span)])) - Counter(_comments(text))
+        indent, start = self._code.indent_at(place.span.start), place.span.start
+        if lost:
+            yield writing(start, start, "".join(f"{each}\n{indent}" for each in lost.elements()))
+        yield Step(span, Level.STATEMENT, lambda inner: text)
+
+    def starting(self, each: Collection) -> Iterator[Step]:
+        code = self._code
+        place = code.statement(each.statement)
+        start = self._filled(each.start, place)
+        if each.allocation is None:
+            yield self._after(place, [_assign(each.items, start)])
+            return
+        if each.saved:
+            yield self._after(place, [_assign(n, self._filled(t, place)) for n, t in each.saved])
+        node = place.node
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple):
+            target = next(n for n in node.targets[0].elts if getattr(n, "id", "") == each.name)
+            yield from self._replacing(place, code.span(target), each.items)
+            yield from self._replacing(place, code.here(each.allocation), code_of(start))
+        else:
+            yield from self._replacing(place, place.span, code_of(_assign(each.items, start))[:-1])
+        for move in map(code.statement, each.moves):
+            first, last = move.node.lineno, move.node.end_lineno or 0
+            span = Span(code.line_start(first), code.line_start(last + 1))
+            yield Step(span, Level.BLOCK, lambda inner: "")
+
+    def writing(self, place: Place, writes: list[_Write]) -> Iterator[Step]:
+        code, node = self._code, place.node
+        values = {code.span(target): code.span(value) for target, value in _pairs(node)}
+        if values.keys() == {code.here(store.slot) for _, store in writes}:
+            lines = [
+                self._store(place, each, store, self._text(values[code.here(store.slot)]))
+                for each, store in writes
+            ]
+            yield from self._replacing(place, place.span, self._lines(place, lines).lstrip())
+            return
+        for each, store in writes:
+            name = self._job.names.variable(place, [f"{each.name}_step"])
+            yield from self._replacing(place, code.here(store.slot), name)
+            yield self._after(place, [self._store(place, each, store, name)])
+
+    def _store(self, place: Place, each: Collection, store: Store, value: str) -> cst.BaseStatement:
+        guarded, items = self._filled("{0}" + store.guards, place, value), cst.Name(each.items)
+        if store.index:
+            index = cst.SubscriptElement(cst.Index(self._filled(store.index, place)))
+            return _assign(cst.Subscript(items, [index]), guarded)
+        return cst.SimpleStatementLine([cst.Expr(method_call(items, "append", [cst.Arg(guarded)]))])
+
+    def ending(self, loop: Place, collections: Sequence[Collection]) -> Step:
+        lines: list[cst.BaseStatement | str] = []
+        by_test: dict[str, list[Collection]] = defaultdict(list)
+        # Lists that the same loop appends to are empty together.
+        shared = next(
+            (each.items for each in collections if each.test == each.items and each.empty), ""
+        )
+        for each in collections:
+            by_test[shared if each.test == each.items and each.empty else each.test].append(each)
+        for test, group in by_test.items():
+            lines += self._results(loop, test, group)
+        for move in (self._code.statement(span) for each in collections for span in each.moves):
+            lines.append(self._text(self._code.lines(move)))
+        return self._after(loop, lines)
+
+    def _results(self, loop: Place, test: str, group: list[Collection]) -> list[cst.BaseStatement]:
+        results = [(each.name, self._filled(each.result, loop)) for each in group]
+        full = [_result(name, value) for name, value in results]
+        if not test:
+            return full
+        condition = self._filled(test, loop)
+        empties = [(each.name, self._filled(each.empty, loop)) for each in group if each.empty]
+        if len(group) == len(empties) == 1:
+            line = _assign(group[0].name, cst.IfExp(condition, results[0][1], empties[0][1]))
+            if len(self._lines(loop, [line])) <= _WIDTH + 1:
+                return [line]
+        otherwise = cst.Else(cst.IndentedBlock([_assign(*each) for each in empties]))
+        return [cst.If(condition, cst.IndentedBlock(full), otherwise if empties else None)]
+
+
+def _pairs(node: ast.stmt) -> list[tuple[ast.expr, ast.expr]]:
+    """Each target with its value, where the statement can be split into one for each."""
+    match node:
+        case ast.Expr(ast.Call(ast.Attribute(target), [value])):
+            return [(target, value)]
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            is_plain = all(isinstance(each, ast.Name) for each in values)
+            return list(zip(targets, values, strict=True)) if is_plain else []
+        case ast.Assign(targets, value) if len(targets) == 1 or isinstance(value, ast.Name):
+            return [(target, value) for target in targets]
+    return []
+
+
+def _result(name: str, value: cst.BaseExpression) -> cst.BaseStatement:
+    if code_of(value).startswith(f"{name}.copy_("):
+        return cst.SimpleStatementLine([cst.Expr(value)])
+    return _assign(name, value)
+
+
+def _assign(target: str | cst.Subscript, value: cst.BaseExpression) -> cst.BaseStatement:
+    value = value if stands_alone(code_of(value)) else with_parentheses(value)
+    left = cst.Name(target) if isinstance(target, str) else target
+    return cst.SimpleStatementLine([cst.Assign([cst.AssignTarget(left)], value)])
+
+
+def _comments(text: str) -> list[str]:
+    if "#" not in text:
+        return []
+    tokens = tokenize.generate_tokens(io.StringIO(f"({text}\n)", newline=None).readline)
+    return [token.string for token in tokens if token.type == tokenize.COMMENT]
