@@ -96,11 +96,11 @@ class KeepImport:
 
 
 class Store(NamedTuple):
-    """A write to a slot becomes an `append`, or with an `index` an assignment to the list."""
+    """A write to a slot becomes an `append`, or with a `position` an assignment to the list."""
 
     statement: Span
     slot: Span
-    index: str
+    position: str
     guards: str  # Method calls to put after the value.
 
 

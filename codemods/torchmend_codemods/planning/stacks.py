@@ -190,8 +190,17 @@ class Plan:
             fill.statements[0] if self.appends else (fill.statements[:1] + fill.preparations)[-1]
         )
         return Collection(
-            *(fill.name, self.items, span(before), span(fill.made.node) if self.appends else None),
-            *(tuple(self._saved.items()), start, tuple(stores), result, test, empty, moves),
+            name=fill.name,
+            items=self.items,
+            statement=span(before),
+            allocation=span(fill.made.node) if self.appends else None,
+            saved=tuple(self._saved.items()),
+            start=start,
+            stores=tuple(stores),
+            result=result,
+            test=test,
+            empty=empty,
+            moves=moves,
         )
 
     def _result(self, is_guarded: bool, conversion: str) -> str:

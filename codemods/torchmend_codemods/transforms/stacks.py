@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import ast
-import io
 import re
-import tokenize
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import libcst as cst
@@ -83,14 +81,6 @@ class _Builder:
         end = self._code.lines(place).end
         return writing(end, end, self._lines(place, statements))
 
-    def _replacing(self, place: Place, span: Span, text: str) -> Iterator[Step]:
-        """Comments that the new text lacks move above the statement."""
-        lost = Counter(_comments(self._code.text[slice(*span)])) - Counter(_comments(text))
-        indent, start = self._code.indent_at(place.span.start), place.span.start
-        if lost:
-            yield writing(start, start, "".join(f"{each}\n{indent}" for each in lost.elements()))
-        yield Step(span, Level.STATEMENT, lambda inner: text)
-
     def starting(self, each: Collection) -> Iterator[Step]:
         code = self._code
         place = code.statement(each.statement)
@@ -103,10 +93,10 @@ class _Builder:
         node = place.node
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple):
             target = next(n for n in node.targets[0].elts if getattr(n, "id", "") == each.name)
-            yield from self._replacing(place, code.span(target), each.items)
-            yield from self._replacing(place, code.here(each.allocation), code_of(start))
+            yield _replacing(code.span(target), each.items)
+            yield _replacing(code.here(each.allocation), code_of(start))
         else:
-            yield from self._replacing(place, place.span, code_of(_assign(each.items, start))[:-1])
+            yield _replacing(place.span, code_of(_assign(each.items, start))[:-1])
         for move in map(code.statement, each.moves):
             first, last = move.node.lineno, move.node.end_lineno or 0
             span = Span(code.line_start(first), code.line_start(last + 1))
@@ -120,17 +110,17 @@ class _Builder:
                 self._store(place, each, store, self._text(values[code.here(store.slot)]))
                 for each, store in writes
             ]
-            yield from self._replacing(place, place.span, self._lines(place, lines).lstrip())
+            yield _replacing(place.span, self._lines(place, lines).lstrip())
             return
         for each, store in writes:
             name = self._job.names.variable(place, [f"{each.name}_step"])
-            yield from self._replacing(place, code.here(store.slot), name)
+            yield _replacing(code.here(store.slot), name)
             yield self._after(place, [self._store(place, each, store, name)])
 
     def _store(self, place: Place, each: Collection, store: Store, value: str) -> cst.BaseStatement:
         guarded, items = self._filled("{0}" + store.guards, place, value), cst.Name(each.items)
-        if store.index:
-            index = cst.SubscriptElement(cst.Index(self._filled(store.index, place)))
+        if store.position:
+            index = cst.SubscriptElement(cst.Index(self._filled(store.position, place)))
             return _assign(cst.Subscript(items, [index]), guarded)
         return cst.SimpleStatementLine([cst.Expr(method_call(items, "append", [cst.Arg(guarded)]))])
 
@@ -164,6 +154,10 @@ class _Builder:
         return [cst.If(condition, cst.IndentedBlock(full), otherwise if empties else None)]
 
 
+def _replacing(span: Span, text: str) -> Step:
+    return Step(span, Level.STATEMENT, lambda inner: text)
+
+
 def _pairs(node: ast.stmt) -> list[tuple[ast.expr, ast.expr]]:
     """Each target with its value, where the statement can be split into one for each."""
     match node:
@@ -187,10 +181,3 @@ def _assign(target: str | cst.Subscript, value: cst.BaseExpression) -> cst.BaseS
     value = value if stands_alone(code_of(value)) else with_parentheses(value)
     left = cst.Name(target) if isinstance(target, str) else target
     return cst.SimpleStatementLine([cst.Assign([cst.AssignTarget(left)], value)])
-
-
-def _comments(text: str) -> list[str]:
-    if "#" not in text:
-        return []
-    tokens = tokenize.generate_tokens(io.StringIO(f"({text}\n)", newline=None).readline)
-    return [token.string for token in tokens if token.type == tokenize.COMMENT]

@@ -14,7 +14,7 @@ from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, Method, is_only
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
@@ -43,7 +43,7 @@ class Aliases:
         program = self._program
         operation, dotted = program.operation(op), program.symbols.callee(op)
         if op.kind is Kind.OPERATOR:
-            is_in_place = op.name.endswith("_") and not is_only(program.known(op.args[0]), NUMBER)
+            is_in_place = op.name.endswith("_") and not is_only(program.local_value(op.args[0]), NUMBER)
             return Does.WRITE if is_in_place else Does.READ
         if operation:
             is_unusual = operation.letters in (torch_ops.UNKNOWN_FUNCTION, torch_ops.COLLECTIVE)
@@ -55,9 +55,11 @@ class Aliases:
             return Does.READ
         if dotted in _HANDING_ON or op.method == "append":
             return Does.ALIAS
-        if dotted or program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS):
-            is_module = dotted or not (functions := layers.functions(program, self._sizes, op))
-            if is_module or any(each.function.name == "forward" for each in functions or ()):
+        if dotted:
+            return Does.WRITE
+        if program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS):
+            called = program.local_value(op.args[0])
+            if not all(isinstance(atom, (Function, Method)) for atom in called):
                 return Does.WRITE
         if chains := layers.chains(program, self._sizes, op):
             if self._effects.targets(op):
@@ -166,7 +168,7 @@ class Aliases:
             source = identity(op.args[0])
             is_listed = source.kind is Kind.COLLECT or program.symbols.callee(source) == "range"
             is_listed = is_listed or layers.name_of(program, self._sizes.resolve(source).op) != ""
-            return not is_listed and not is_only(program.known(source), TENSORS)
+            return not is_listed and not is_only(program.local_value(source), TENSORS)
         is_statistic = op.kind is Kind.ATTRIBUTE and op.name in torch_ops.BUFFER_NAMES
         return is_statistic or op.kind is Kind.YIELD or op.name == "await"
 

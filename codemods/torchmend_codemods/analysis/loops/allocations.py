@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.ir import Kind, Op, identity, uses
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation, words
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
@@ -125,7 +126,7 @@ def is_integer(program: Program, op: Op) -> bool:
         return False
     if op.kind in (Kind.ITEM, Kind.UNPACK) and shape_owner(op.args[0]):
         return True
-    return op.method != "tolist" and is_only(program.known(op), NUMBER)
+    return op.method != "tolist" and is_only(passed(program, op), NUMBER)
 
 
 def converted(program: Program, made: Allocation, operation: Operation) -> Allocation:
@@ -167,6 +168,6 @@ def _with_target(program: Program, made: Allocation, axis: str, given: Op) -> Al
     else:
         target = Target(None, "to", given)
     # None means the default to a factory, but "as it is" to `to`.
-    may_be_none = not is_borrowed and axis == "dtype" and Is.NONE in program.known(given)
+    may_be_none = not is_borrowed and axis == "dtype" and Is.NONE in passed(program, given)
     made = made._replace(is_plain=made.is_plain and not may_be_none)
     return made._replace(dtype=target) if axis == "dtype" else made._replace(device=target)

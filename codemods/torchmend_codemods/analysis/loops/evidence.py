@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
+from functools import partial
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.callgraph import Context
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions
 from torchmend_codemods.analysis.loops import allocations, layers
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.fills import Fill
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import words
-from torchmend_codemods.analysis.values import NUMBER, Atom, Inside, Instance, Is, Layer, is_only
+from torchmend_codemods.analysis.values import NUMBER, Inside, Instance, Is, Layer, Method, is_only
 
 _PARTS = (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.NARROW, Kind.STORE_ITEM)
+_BOOKKEEPING = re.compile(r"(?:^|_)(?:tokens|ids|indices|idxs?|lengths|counts|labels|masks?)$")
 _RESHAPING = words("view reshape expand")
 _LOWERING = _RESHAPING | words("squeeze flatten view_as expand_as mm")
 
@@ -66,7 +69,7 @@ class Evidence:
         return not program.features.mixes_floats
 
     def _dtype_sources(self, op: Op, operation: torch_ops.Operation) -> list[Op] | None:
-        name, known = operation.plain_name, self._program.known
+        name, known = operation.plain_name, partial(passed, self._program)
         if "dtype" in operation.keywords or "**" in operation.keywords:
             return None
         if name in ("zeros", "ones", "empty", "rand", "randn", "eye", "linspace", "float"):
@@ -88,7 +91,7 @@ class Evidence:
 
     def may_lead_with_one(self, value: Op) -> bool:
         """Whether something on the way to the value gives it a first dimension of size 1."""
-        program = self._program
+        program, entered = self._program, set[Function]()
         pending, seen = [value], {value}
         for op in pending:
             operation, sources = program.operation(op), None
@@ -113,15 +116,17 @@ class Evidence:
                     return True
                 sources = [] if is_sized or name in _LOWERING else list(operation.inputs)
             elif op.kind is Kind.CALL and not program.callees(op):
-                called = [a.name for a in program.known(op.args[0]) if isinstance(a, Layer)]
+                called = [a.name for a in program.local_value(op.args[0]) if isinstance(a, Layer)]
                 if not torch_ops.RECURRENT_LAYERS.isdisjoint(called):
                     return True
                 sources = list(op.args[1:])
             elif op.kind is Kind.CALL:
                 exits = (each for call in program.callees(op) for each in call.function.body.exits)
                 sources = [each.args[0] for each in exits if each.args]
+                entered.update(each.function for each in sources)
             elif op.kind is Kind.PARAMETER:
-                sources = list(filter(None, program.graph.arguments(op)))
+                is_near = op.function is value.function or op.function in entered
+                sources = list(filter(None, program.graph.arguments(op))) if is_near else []
             else:
                 sources = self._origins(op)
             pending += [each for each in sources or () if each not in seen]
@@ -136,18 +141,25 @@ class Evidence:
         values = [each for each in values if gradients.is_tracked(each) and not self._is_cut(each)]
         if not values or fill.function.name == "__init__":
             return False
-        if Is.INTEGER in program.local_value(fill.made):
+        if Is.INTEGER in program.local_value(fill.made) or _BOOKKEEPING.search(fill.name):
+            return False
+        if fill.function.owner and program.classes.is_autograd_function(fill.function.owner):
             return False
         is_used = fill.function.outer is None or fill.whole_uses or fill.reads
         if not is_used and not any(w.slot.data or gradients.sinks(w.op) for w in fill.looped):
             if all(write.op.kind is Kind.STORE_ITEM for write in fill.looped):
                 return False
-        if not any(gradients.is_tracked(each, by_callers=True) for each in values):
-            return False
-        if Context.PASS in program.graph.own_contexts(fill.function):
+        if self._is_in_module(fill.function):
             return True
         calls = program.graph.callers(fill.function).calls
-        return not calls or not all(is_off(call.op) for call in calls)
+        if calls and all(is_off(call.op) for call in calls):
+            return False
+        if any(self._is_in_module(call.op.function) for call in calls):
+            return True
+        return any(gradients.is_tracked(each, by_callers=True) for each in values)
+
+    def _is_in_module(self, function: Function) -> bool:
+        return bool(function.owner and self._program.classes.is_module(function.owner))
 
     def _is_cut(self, value: Op) -> bool:
         """Whether it comes straight from a call under `no_grad`."""
@@ -158,42 +170,29 @@ class Evidence:
 
     def is_traced(self, function: Function) -> bool:
         """Whether the project hands `jit.trace` something that runs the function."""
-        program = self._program
-        if not program.features.has(Feature.TRACING):
-            return False
-        pending = [function]
-        for each in pending:
-            if Context.TRACED in program.graph.own_contexts(each):
-                return True
-            if each.owner and each.name != "__init__":
-                if any(each.owner in program.classes.lineage(cls) for cls in self._traced()):
-                    return True
-            if Context.PASS not in program.graph.own_contexts(each):
-                callers = dict.fromkeys(c.op.function for c in program.graph.callers(each).calls)
-                pending += [caller for caller in callers if caller not in pending]
-        return False
+        return self._program.features.has(Feature.TRACING) and function in self._traced()
 
     @memo
     def _traced(self) -> set[Function]:
-        """The classes of the modules that are traced, and of the modules inside those."""
+        """What is traced, with all that it holds or calls."""
         program = self._program
         found: set[Function] = set()
-        pending = [atom for op in self._trace_arguments() for atom in program.known(op)]
-        for atom in pending:
+        pending = [atom for op in self._trace_arguments() for atom in passed(program, op)]
+        while pending:
+            atom = pending.pop()
             if isinstance(atom, Inside):
                 pending.append(atom.atom)
-            elif isinstance(atom, Instance) and atom.cls not in found:
-                found.add(atom.cls)
-                pending += self._parts(atom.cls)
+            elif isinstance(atom, (Instance, Method)):
+                pending += program.classes.lineage(atom.cls)
+            elif isinstance(atom, Function) and atom not in found:
+                found.add(atom)
+                pending += atom.body.defined.values()
+                for op in atom.body.ops:
+                    if op.kind is Kind.CALL:
+                        pending += program.local_value(op.args[0])
+                    elif op.kind is Kind.STORE_ATTRIBUTE and atom.name == "__init__":
+                        pending += passed(program, op.args[1])
         return found
-
-    def _parts(self, cls: Function) -> Iterator[Atom]:
-        program = self._program
-        for each in program.classes.lineage(cls):
-            for constructor in program.classes.methods(each, "__init__"):
-                for op in constructor.body.ops:
-                    if op.kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM):
-                        yield from program.known(op.args[1])
 
     def _trace_arguments(self) -> Iterator[Op]:
         program = self._program

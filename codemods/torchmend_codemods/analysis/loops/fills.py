@@ -83,7 +83,7 @@ class Fill:
     def ops(self) -> list[Op]:
         return self.function.body.ops[self.region.start : self.region.stop]
 
-    def loops_around(self, statement: ast.stmt) -> list[ast.stmt]:
+    def loops_around(self, statement: ast.stmt) -> list[ast.For | ast.While]:
         """Those that begin after the allocation, outermost first."""
         loops = (each for each in outward(self.function, statement) if isinstance(each, LOOPS))
         return [each for each in loops if each.lineno > self.target.lineno][::-1]
@@ -224,9 +224,9 @@ def _is_copy(call: Op | None) -> bool:
 
 
 def _slot(name: ast.Name, parents: dict[ast.AST, ast.AST]) -> Slot | None:
-    node, data = parents[name], None
-    if isinstance(node, ast.Attribute) and node.attr == "data":
-        node, data = parents[node], node
+    node = parents[name]
+    data = node if isinstance(node, ast.Attribute) and node.attr == "data" else None
+    node = parents[data] if data else node
     if not isinstance(node, ast.Subscript) or node.value is not (data or name):
         return None
     pieces = list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
@@ -270,9 +270,7 @@ def _moves(index: Op, fill: Fill) -> bool:
 
 
 def is_tensor(program: Program, value: Op) -> bool:
+    """Whether nothing shows a number or an array, and it is no unknown item of a sequence."""
     found = kinds(program.local_value(value))
-    if found and found <= TENSORS:
-        return True
     is_computed = all(op.kind is not Kind.ELEMENT for op in definitions(value))
-    found = kinds(program.known(value))
     return found.isdisjoint(_NO_TENSORS) and (is_computed or not found.isdisjoint(TENSORS))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import words
@@ -42,7 +43,7 @@ def chains(program: Program, sizes: Sizes, call: Op) -> list[list[Layer]] | None
     value = _callee(program, sizes, call)
     built = sizes.resolve(call.args[0]).op
     if name_of(program, built) == "Sequential" and not program.project.mentioning("add_module"):
-        parts = [_plain(kinds(program.known(each))) for each in built.args[1:]]
+        parts = [_plain(kinds(passed(program, each))) for each in built.args[1:]]
         held = {a.atom for a in value if isinstance(a, Inside)} - {Is.MODULE}
         if all(len(each) == 1 for each in parts) and held == {each[0] for each in parts}:
             return [[each[0] for each in parts]]
@@ -81,7 +82,8 @@ def _callee(program: Program, sizes: Sizes, call: Op) -> Value:
     if callee.kind in (Kind.ELEMENT, Kind.ITEM):
         built = sizes.resolve(callee.args[0]).op
         if name_of(program, built) == "ModuleList":
-            given = [item(program.known(each)) for each in built.args[1:]]
+            given = [item(passed(program, each)) for each in built.args[1:]]
             if not any({Is.UNKNOWN, Is.MODULE} & each for each in given):
                 return kinds(program.local_value(callee)) - {Is.MODULE}
-    return kinds(program.known(callee))
+    source = sizes.resolve(callee).op
+    return kinds(passed(program, source if source.kind is Kind.PARAMETER else callee))

@@ -53,7 +53,7 @@ class Orders:
         if isinstance(slot.indices[0], ast.Slice):
             is_alone = len(loops) == 1 and not (others or early or fill.reads)
             return self._tiling(fill, slot.indices[0], counts[0], extents[0]) if is_alone else None
-        starts = []
+        starts: list[int | None] = []
         for index, count, extent in zip(slot.indices, counts, extents, strict=True):
             shift = size(at[index]) - count.variable
             if shift.constant is None or count.step != _ONE or count.stop + shift != extent:

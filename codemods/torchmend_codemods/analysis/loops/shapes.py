@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -52,8 +51,12 @@ def _either(a: Shape, b: Shape) -> Shape:
 
 
 def _join(shapes: Iterable[Shape]) -> Shape:
-    found = list(shapes)
-    return reduce(_either, found) if found else Shape()
+    found = None
+    for shape in shapes:
+        found = shape if found is None else _either(found, shape)
+        if found == Shape():
+            break
+    return found or Shape()
 
 
 class Shapes:

@@ -1,0 +1,20 @@
+"""What callers pass, without asking what everything else in their functions is."""
+
+from __future__ import annotations
+
+from torchmend_codemods.analysis.ir import Kind, Op, definitions
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.values import UNKNOWN, Atom, Value, is_open
+
+
+def passed(program: Program, op: Op) -> Value:
+    """What the value is, following a parameter that is handed on unchanged."""
+    found: set[Atom] = set()
+    pending = definitions(op)
+    for each in pending:
+        value = program.local_value(each)
+        given = program.graph.arguments(each) if each.kind is Kind.PARAMETER and is_open(value) else []
+        found |= value - UNKNOWN if given and all(given) else value
+        earlier = (source for argument in filter(None, given) for source in definitions(argument))
+        pending += [source for source in earlier if source not in pending]
+    return frozenset(found)
