@@ -1,4 +1,4 @@
-"""Rewrite an RNN with torchmend, and time its forward and backward pass before and after.
+"""Rewrite an RNN with torchmend, and compare its training time and inference memory.
 
     python benchmarks/rnn.py
 
@@ -18,41 +18,65 @@ from torchmend_codemods import migrate
 MEMORY_CAP = 12 << 30
 BATCH, FEATURES, HIDDEN = 32, 32, 256
 RNN = """import torch
+from torch import nn
 
 
-def unroll(cell, x, hidden):
-    steps, batch, _ = x.shape
-    out = torch.zeros(steps, batch, hidden)
-    h = torch.zeros(batch, hidden)
-    for t in range(steps):
-        h = cell(x[t], h)
-        out[t] = h
-    return out
+class Unrolled(nn.Module):
+    def __init__(self, features, hidden):
+        super().__init__()
+        self.hidden = hidden
+        self.cell = nn.RNNCell(features, hidden)
+
+    def forward(self, x):
+        steps, batch, _ = x.shape
+        out = torch.zeros(steps, batch, self.hidden)
+        h = torch.zeros(batch, self.hidden)
+        for t in range(steps):
+            h = self.cell(x[t], h)
+            out[t] = h
+        return out
 """
 
 
-def milliseconds(source, steps):
+def build(source, steps):
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
     torch.set_num_threads(1)
     program = {}
     exec(source, program)
-    cell, x, times = torch.nn.RNNCell(FEATURES, HIDDEN), torch.randn(steps, BATCH, FEATURES), []
-    for _ in range(4 if steps > 200 else 12):
-        started = time.perf_counter()
-        program["unroll"](cell, x, HIDDEN).pow(2).sum().backward()
-        times.append(time.perf_counter() - started)
+    return program["Unrolled"](FEATURES, HIDDEN), torch.randn(steps, BATCH, FEATURES)
+
+
+def training_milliseconds(source, steps):
+    """The median CPU time of a forward and a backward pass, after one to warm up."""
+    (model, x), times = build(source, steps), []
+    for _ in range(max(3, 2000 // steps)):
+        started = time.process_time()
+        model(x).pow(2).sum().backward()
+        times.append(time.process_time() - started)
     return 1000 * statistics.median(times[1:])
 
 
+def inference_megabytes(source, steps):
+    """What one pass adds to the peak of the process, and that peak."""
+    model, x = build(source, steps)
+    with torch.no_grad():
+        model(x[:2])
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        model(x)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return (peak - before) / 1024, peak / 1024
+
+
 def main():
-    forms = {"slots": migrate(RNN).source, "append": migrate(RNN, unsafe=True).source}
-    assert RNN not in forms.values()
+    sources = RNN, migrate(RNN).source
+    assert "stack(" in sources[1]
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for steps in (50, 200, 1000):
-            before = pool.apply(milliseconds, (RNN, steps))
-            after = {form: pool.apply(milliseconds, (text, steps)) for form, text in forms.items()}
-            gains = (f"{form} {ms:.1f} ms ({before / ms:.1f} x)" for form, ms in after.items())
-            print(f"{steps:4} steps: before {before:.1f} ms,", ", ".join(gains))
+        for steps in (10, 100, 1000):
+            old, new = (pool.apply(training_milliseconds, (each, steps)) for each in sources)
+            print(f"training, {steps:4} steps: {old:.2f} ms, then {new:.2f} ms ({old / new:.1f} x)")
+        old, new = (pool.apply(inference_megabytes, (each, 4000)) for each in sources)
+        for title, a, b in zip(("growth", "peak"), old, new, strict=True):
+            print(f"inference, 4000 steps, {title}: {a:.0f} MB, then {b:.0f} MB ({b / a:.2f} x)")
 
 
 if __name__ == "__main__":

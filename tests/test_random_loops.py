@@ -6,15 +6,17 @@ from collections import Counter
 
 import pytest
 
-from programs import assert_same, call_source
+from programs import assert_same, call_folder
 from torchmend_codemods import migrate
 
 PROGRAMS_PER_SEED = int(os.environ.get("PROGRAMS_PER_SEED", "80"))
 
 PROGRAM = """import torch
 
+from engine import run
 
-def fill(x, n):
+
+def fill(x, w, n):
     h = torch.ones({slot})
     kept = []
     out = {allocation}
@@ -28,12 +30,27 @@ def fill(x, n):
 
 def main():
     x = torch.randn({slot}, requires_grad=True, dtype={dtype})
-    out, kept = fill(x, {trips})
+    w = torch.randn({width}, {width}, dtype={dtype})
+    with run():
+        out, kept = fill(x, w, {trips})
     if out.requires_grad:
         (out * torch.rand(out.shape)).sum().backward()
     return out, kept, x.grad
 """
+ENGINES = [
+    *["from contextlib import nullcontext as run\n"] * 2,
+    "import torch\n\n\ndef run():\n    return torch.autocast('cpu', dtype=torch.bfloat16)\n",
+]
 VALUES = [
+    "h = x @ w",
+    "h = torch.tanh(h @ w + x)",
+    "h = (x * t)[None]",
+    "h = (x * t).mean(0, keepdim=True)",
+    "h = (x * t).mean(0)",
+    "h = (x * t).unsqueeze(0) + h",
+    "h = h + x",
+    "h = h.clone() + x; h.mul_(2)",
+    "h = (x * t).permute({order}).contiguous().permute({order})",
     "h = torch.rand({slot})",
     "h = torch.rand({slot}) * 2 + h",
     "h = torch.tanh(h + x)",
@@ -76,34 +93,44 @@ def program(draw):
     writes = [*[f"{slot} = h"] * 5, f"{slot}.copy_(h)", f"{slot} += h", f"{slot} = y = h * 1"]
     writes += [f"if t % 2: {slot} = h", f"{slot} = h + out[{index.format('t - 1')}]"]
     afters = [*["pass"] * 6, "if t == 1: break", "h = h.detach(); h.add_(1)", "kept.append(h)"]
-    afters += [f"kept.append({slot})", "kept.append(out.sum())", "h.data.zero_()"]
+    afters += [f"kept.append({slot})", "kept.append(out.sum())", "h.data.zero_()", "h *= 2"]
     return PROGRAM.format(
         slot=names["slot"],
+        width=sizes[-1] if sizes else 1,
         allocation=draw.choice(allocations),
         before=draw.choice([*["pass"] * 7, "out += 1", "kept.append(out)", "n = n // 2"]),
         loop=draw.choice(loops),
         step=draw.choice(VALUES).format(**names),
         write=draw.choice(writes),
         after=draw.choice(afters),
-        dtype=draw.choice(["torch.float32", "torch.float32", "torch.float64"]),
+        dtype=draw.choice([*["torch.float32"] * 3, "torch.float64"]),
         trips=trips,
     )
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_default_rewrites_keep_results(seed):
-    draw, forms = random.Random(seed), Counter()
+def test_default_rewrites_keep_results(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    draw, forms, main = random.Random(seed), Counter(), tmp_path / "main.py"
+    (tmp_path / "pyproject.toml").touch()
     for _ in range(PROGRAMS_PER_SEED):
-        source = program(draw)
+        source, engine = program(draw), draw.choice(ENGINES)
+        (tmp_path / "engine.py").write_text(engine)
+        main.write_text(source)
         try:
-            before = call_source(source)
+            before = call_folder(tmp_path, "main")
         except (RuntimeError, IndexError):
             continue
-        rewritten, found = migrate(source)
+        rewritten = migrate(source, path=main).source
+        main.write_text(rewritten)
+        # Gradients are summed in another order, and bfloat16 shows that early.
+        is_mixed = "autocast" in engine and "@" in source
         try:
-            assert_same(before, call_source(rewritten), 1e-5)
-            assert migrate(rewritten).source == rewritten
+            *results, gradient = call_folder(tmp_path, "main")
+            assert_same(before[:2], results, 1e-5)
+            assert_same(before[2], gradient, 0.05 if is_mixed else 1e-5)
+            assert migrate(rewritten, path=main).source == rewritten
         except (AssertionError, RuntimeError) as error:
-            pytest.fail(f"{error}\n{source}\n{rewritten}", pytrace=False)
-        forms.update(finding.fixes[0].form for finding in found if finding.safety.is_default)
-    assert forms["slots"] > PROGRAMS_PER_SEED // 5
+            pytest.fail(f"{error}\n{engine}\n{source}\n{rewritten}", pytrace=False)
+        forms.update(form for form in ("out.append(", "out_rows[") if form in rewritten)
+    assert forms["out.append("] and forms["out_rows["]

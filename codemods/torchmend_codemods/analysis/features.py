@@ -40,6 +40,8 @@ class Feature(Enum):
         "device",
         r"with torch\.device\(",
     )
+    CPU_AUTOCAST = ("", "autocast", r"""autocast\((?:device_type=)?["']cpu|cpu\.amp\.autocast""")
+    HALF = ("float16 HalfTensor", "half", r"\.half\b")
     INPUT_HOOKS = ("register_forward_pre_hook",)
     SPARSE = (
         "to_sparse to_sparse_coo to_sparse_csr sparse_coo_tensor sparse_csr_tensor SparseAdam",

@@ -6,15 +6,13 @@ import ast
 from enum import Enum, auto
 from functools import cached_property
 
-from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, identity
+from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import allocation
 from torchmend_codemods.analysis.loops.fills import Fill, Write
 from torchmend_codemods.analysis.loops.shapes import Shapes
 from torchmend_codemods.analysis.loops.sizes import Size, number
-from torchmend_codemods.analysis.sources import Role, Sources
 from torchmend_codemods.analysis.values import Is
 
 
@@ -76,10 +74,6 @@ class Guards:
             return False
         return not aliases.is_quiet(op for op in fill.ops if op not in stores)
 
-    @cached_property
-    def _is_as_allocated(self) -> bool:
-        return self._fill.allocation.is_plain and not self._fill.preparations
-
     def casts(self, has_moves_only: bool) -> bool:
         fill, default = self._fill, self._loops.evidence.has_default_dtype
         if not fill.allocation.is_plain or not has_moves_only:
@@ -94,26 +88,21 @@ class Guards:
         ):
             if all(default(write.value) for write in fill.writes):
                 return False
-        sources = self._facts.analysis.dtypes.sources
-        return not all(self._is_converted_alike(sources, write.value) for write in fill.writes)
+        owners = {key(each) for each in (like, fill.made) if each}
+        return not all(self._cast_like(write.value) in owners for write in fill.writes)
+
+    def _cast_like(self, value: Op) -> Key | None:
+        """The x of `value.to(x.dtype)`."""
+        value = identity(value)
+        if value.method not in ("to", "type") or len(value.inputs) != 2:
+            return None
+        given = identity(value.inputs[1])
+        return (
+            key(given.args[0]) if given.kind is Kind.ATTRIBUTE and given.name == "dtype" else None
+        )
 
     def moves(self) -> bool:
-        if not self._has(Feature.DEVICES, Feature.OTHER_DEFAULTS):
-            return False
-        sources = self._facts.analysis.devices.sources
-        is_alike = all(self._is_converted_alike(sources, w.value) for w in self._fill.writes)
-        return not (is_alike and self._is_as_allocated)
-
-    def _is_converted_alike(self, sources: Sources, value: Op) -> bool:
-        """Whether the value has just been given the placeholder's own dtype, or device."""
-        operation = self._facts.program.operation(identity(value))
-        if sources.axis == "dtype" and not (operation and operation.name in _CONVERTING):
-            return False
-        own, wanted = (
-            {(s.role, s.key, s.fixed) for s in sources.of(op) if s.role not in _EARLIER}
-            for op in (value, self._fill.made)
-        )
-        return len(own) == 1 and own == wanted and next(iter(own))[0] is Role.IS
+        return self._has(Feature.DEVICES, Feature.OTHER_DEFAULTS)
 
     @cached_property
     def keeps_placeholder_layout(self) -> bool:
@@ -150,7 +139,3 @@ class Guards:
         source = self._loops.sizes.resolve(made.shaped_like).op
         is_parameter = Is.PARAMETER in program.local_value(source)
         return is_parameter or self._facts.analysis.gradients.is_tracked(source)
-
-
-_CONVERTING = torch_ops.words("to type type_as")
-_EARLIER = (Role.WAS, Role.WAS_PART)

@@ -115,11 +115,9 @@ def plan(facts: Facts, fill: Fill) -> Plan | Obstacle:
     made = Plan(facts, fill)
     if not made.is_possible:
         return Obstacle(Cause.UNEVEN_SLOTS, f"the allocation of `{fill.name}` cannot be split up")
-    is_half = any(
-        word in facts.source.code(fill.made.node) for word in (".float16", "half", "Half")
-    )
-    if is_half and made.casts_each and facts.program.features.has(Feature.AUTOCAST):
-        return Obstacle(Cause.NO_EQUIVALENT, "bfloat16 autocast cannot stack float16 tensors")
+    features = facts.program.features
+    if features.has(Feature.CPU_AUTOCAST) and features.has(Feature.HALF):
+        return Obstacle(Cause.NO_EQUIVALENT, "autocast on the CPU cannot stack float16 tensors")
     return made
 
 

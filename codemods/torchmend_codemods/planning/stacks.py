@@ -214,7 +214,7 @@ class Plan:
             joined += ".contiguous()"
         if self.appends and self._slot.indices[1:]:
             nodes = [self._node(each) for each in made.sizes or ()]
-            if not nodes:
+            if not nodes or "detach_" in self.fill.function.body.named:  # A view refuses that.
                 raise Unspellable
             joined += f".view({self._shape(nodes, [self._hole(each) for each in nodes], 'size')})"
         if not self.appends and is_guarded and (has_layout or guards.clones_tracked_tensor):

@@ -39,11 +39,13 @@ class Aliases:
 
     @memo
     def _does(self, op: Op) -> Does | list[Call]:
-        """The most that a call or an operator does with any operand, or the functions it runs."""
+        """The most that a call or operator does with an operand, or the functions it runs."""
         program = self._program
         operation, dotted = program.operation(op), program.symbols.callee(op)
         if op.kind is Kind.OPERATOR:
-            is_in_place = op.name.endswith("_") and not is_only(program.local_value(op.args[0]), NUMBER)
+            is_in_place = op.name.endswith("_") and not is_only(
+                program.local_value(op.args[0]), NUMBER
+            )
             return Does.WRITE if is_in_place else Does.READ
         if operation:
             is_unusual = operation.letters in (torch_ops.UNKNOWN_FUNCTION, torch_ops.COLLECTIVE)

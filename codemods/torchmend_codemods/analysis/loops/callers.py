@@ -13,7 +13,9 @@ def passed(program: Program, op: Op) -> Value:
     pending = definitions(op)
     for each in pending:
         value = program.local_value(each)
-        given = program.graph.arguments(each) if each.kind is Kind.PARAMETER and is_open(value) else []
+        given = (
+            program.graph.arguments(each) if each.kind is Kind.PARAMETER and is_open(value) else []
+        )
         found |= value - UNKNOWN if given and all(given) else value
         earlier = (source for argument in filter(None, given) for source in definitions(argument))
         pending += [source for source in earlier if source not in pending]

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from functools import partial
 
-from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
-from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions
 from torchmend_codemods.analysis.loops import allocations, layers
 from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.fills import Fill
-from torchmend_codemods.analysis.loops.sizes import Sizes
+from torchmend_codemods.analysis.loops.search import is_bookkeeping
+from torchmend_codemods.analysis.loops.sizes import Sizes, number
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import words
 from torchmend_codemods.analysis.values import NUMBER, Inside, Instance, Is, Layer, Method, is_only
 
 _PARTS = (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.NARROW, Kind.STORE_ITEM)
-_BOOKKEEPING = re.compile(r"(?:^|_)(?:tokens|ids|indices|idxs?|lengths|counts|labels|masks?)$")
 _RESHAPING = words("view reshape expand")
-_LOWERING = _RESHAPING | words("squeeze flatten view_as expand_as mm")
+_MAKING = torch_ops.FACTORIES | torch_ops.NEW
+_LOWERING = words("squeeze flatten view_as expand_as mm gather")
 
 
 class Evidence:
@@ -78,6 +78,8 @@ class Evidence:
             return list(operation.operands[:1])
         if "k" not in operation.letters or (name in ("type", "view") and self._names_dtype(op)):
             return None
+        if "q" in operation.letters and name not in ("chunk", "split", "unbind"):
+            return None  # One of the results may be indices.
         if "e" in operation.letters or name in ("lerp", "outer", "einsum"):
             return [each for each in operation.inputs if not is_only(known(each), NUMBER)] or None
         return None if name == "type" else list(operation.inputs[:1])
@@ -92,29 +94,19 @@ class Evidence:
     def may_lead_with_one(self, value: Op) -> bool:
         """Whether something on the way to the value gives it a first dimension of size 1."""
         program, entered = self._program, set[Function]()
+        if program.project.mentioning("unsqueeze_") and self._sizes.reshapes(value.function):
+            return True
         pending, seen = [value], {value}
         for op in pending:
             operation, sources = program.operation(op), None
+            if operation and self._adds_leading_one(op, operation):
+                return True
             if operation and op.kind is Kind.ITEM:
-                index = op.args[1]
-                if (index.args[0] if index.kind is Kind.COLLECT else index).literal is None:
-                    return True
-                is_sliced = isinstance(getattr(index.node, "elts", [index.node])[0], ast.Slice)
-                if is_sliced and getattr(index.node, "upper", None):
-                    return True
-                sources = list(op.args[:1])
+                is_row = allocations.is_integer(program, _first(op.args[1])) and op.name == ANY
+                sources = [] if is_row else list(op.args[:1])
             elif operation:
-                name, operands = operation.name, operation.operands
-                sizes = operands[name in _RESHAPING or name.startswith("new") :]
-                first = next(
-                    (s.args[0] if s.name == "tuple" and s.args else s for s in sizes), None
-                )
-                is_sized = name in _RESHAPING | torch_ops.FACTORIES | torch_ops.NEW
-                if (is_sized and first and first.literal == 1) or "keepdim" in operation.keywords:
-                    return True
-                if name == "unsqueeze" and operation.inputs[-1].literal == 0:
-                    return True
-                sources = [] if is_sized or name in _LOWERING else list(operation.inputs)
+                is_lost = operation.name in _RESHAPING | _MAKING | _LOWERING | torch_ops.REDUCTIONS
+                sources = [] if is_lost else list(operation.inputs)
             elif op.kind is Kind.CALL and not program.callees(op):
                 called = [a.name for a in program.local_value(op.args[0]) if isinstance(a, Layer)]
                 if not torch_ops.RECURRENT_LAYERS.isdisjoint(called):
@@ -133,6 +125,20 @@ class Evidence:
             seen.update(sources or ())
         return False
 
+    def _adds_leading_one(self, op: Op, operation: torch_ops.Operation) -> bool:
+        name, given, size = operation.name, operation.inputs, self._sizes.of
+        if name == "index":
+            first = _first(given[1])
+            is_range = first.name == "slice" and len(first.args) == 2
+            width = size(first.args[1]) - size(first.args[0]) if is_range else None
+            is_head = first.name == "slice" and ast.unparse(first.node) in (":1", "-1:")
+            return first.literal is None or is_head or width == number(1)
+        if name == "unsqueeze" or "keepdim" in operation.keywords:
+            return any(each.literal == 0 for each in given[1:])
+        sizes = given[name in _RESHAPING or name.startswith("new") :]
+        is_sized = name in _RESHAPING | _MAKING and sizes
+        return bool(is_sized) and size(_first(sizes[0])) == number(1)
+
     def carries_gradient(self, fill: Fill) -> bool:
         """Whether training may send a gradient through the placeholder."""
         program, gradients = self._program, self._gradients
@@ -141,7 +147,7 @@ class Evidence:
         values = [each for each in values if gradients.is_tracked(each) and not self._is_cut(each)]
         if not values or fill.function.name == "__init__":
             return False
-        if Is.INTEGER in program.local_value(fill.made) or _BOOKKEEPING.search(fill.name):
+        if Is.INTEGER in program.local_value(fill.made) or is_bookkeeping(fill.name):
             return False
         if fill.function.owner and program.classes.is_autograd_function(fill.function.owner):
             return False
@@ -149,17 +155,22 @@ class Evidence:
         if not is_used and not any(w.slot.data or gradients.sinks(w.op) for w in fill.looped):
             if all(write.op.kind is Kind.STORE_ITEM for write in fill.looped):
                 return False
-        if self._is_in_module(fill.function):
-            return True
+        if all(is_bookkeeping(names.name_of(each)) for each in values):
+            return False
+        if cls := fill.function.owner:
+            if not program.classes.is_module(cls):
+                return any(map(gradients.is_graph, values))
+            called = (op.method for op in fill.ops if op.method)
+            runs_layers = any(program.classes.stores(cls, name) for name in called)
+            return runs_layers or bool(program.classes.methods(cls, "forward"))
         calls = program.graph.callers(fill.function).calls
         if calls and all(is_off(call.op) for call in calls):
             return False
-        if any(self._is_in_module(call.op.function) for call in calls):
+        # What a caller was given itself may be anything, and asking on could parse the project.
+        given = (op for c in calls if c.op.function.body.parameters for op in c.op.inputs[1:])
+        if any(map(gradients.is_tracked, given)):
             return True
         return any(gradients.is_tracked(each, by_callers=True) for each in values)
-
-    def _is_in_module(self, function: Function) -> bool:
-        return bool(function.owner and self._program.classes.is_module(function.owner))
 
     def _is_cut(self, value: Op) -> bool:
         """Whether it comes straight from a call under `no_grad`."""
@@ -211,3 +222,7 @@ class Evidence:
                         dotted = program.symbols.callee(call)
                         if dotted in (f"torch.jit.{name}", f"torch.onnx.{name}"):
                             yield from call.inputs[1:2]
+
+
+def _first(op: Op) -> Op:
+    return op.args[0] if op.kind is Kind.COLLECT and op.args else op

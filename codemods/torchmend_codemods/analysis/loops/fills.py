@@ -12,6 +12,7 @@ from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions
 from torchmend_codemods.analysis.loops import allocations
 from torchmend_codemods.analysis.loops.allocations import Allocation
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.search import fill_offsets
 from torchmend_codemods.analysis.loops.shapes import is_full
 from torchmend_codemods.analysis.program import Program
@@ -74,7 +75,7 @@ class Fill:
 
     @cached_property
     def region(self) -> range:
-        """The indices of the operations that run after the allocation, up to the last loop's end."""
+        """The indices of the operations after the allocation, up to the last loop's end."""
         inside = {node for each in self.statements for node in ast.walk(each)}
         last = max(op.index for op in self.function.body.ops if op.statement in inside)
         return range(self.made.index + 1, last + 1)
@@ -271,6 +272,10 @@ def _moves(index: Op, fill: Fill) -> bool:
 
 def is_tensor(program: Program, value: Op) -> bool:
     """Whether nothing shows a number or an array, and it is no unknown item of a sequence."""
-    found = kinds(program.local_value(value))
+    found = kinds(passed(program, value))
+    if value.kind is Kind.CALL and value.args[0].kind is Kind.PARAMETER:
+        for call in program.graph.callees(value, passed(program, value.args[0])):
+            exits = (each.args[0] for each in call.function.body.exits if each.args)
+            found = found.union(*map(program.local_value, exits))
     is_computed = all(op.kind is not Kind.ELEMENT for op in definitions(value))
     return found.isdisjoint(_NO_TENSORS) and (is_computed or not found.isdisjoint(TENSORS))

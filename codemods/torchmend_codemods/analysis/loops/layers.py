@@ -38,11 +38,20 @@ def name_of(program: Program, built: Op) -> str:
     return name if namespace == "torch.nn" else ""
 
 
+def is_fixed_sequence(program: Program, sizes: Sizes, built: Op) -> bool:
+    """Whether this builds a `Sequential` to which nothing adds layers."""
+    if name_of(program, built) != "Sequential" or program.project.mentioning("add_module"):
+        return False
+    fields = [user.name for user in built.users if user.kind is Kind.STORE_ATTRIBUTE]
+    text = built.function.module.text
+    return not sizes.resizes(built) and not any(f".{name}." in text for name in fields)
+
+
 def chains(program: Program, sizes: Sizes, call: Op) -> list[list[Layer]] | None:
     """For a call of torch's own layers: each run of layers that it may be."""
     value = _callee(program, sizes, call)
     built = sizes.resolve(call.args[0]).op
-    if name_of(program, built) == "Sequential" and not program.project.mentioning("add_module"):
+    if is_fixed_sequence(program, sizes, built):
         parts = [_plain(kinds(passed(program, each))) for each in built.args[1:]]
         held = {a.atom for a in value if isinstance(a, Inside)} - {Is.MODULE}
         if all(len(each) == 1 for each in parts) and held == {each[0] for each in parts}:

@@ -5,15 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-_STORE = re.compile(r"""\](?<!["']\])(?:(?:\)? *|,[\w., ]+ |, *\([\w, ]+\) )=(?!=)|\.copy_\()""")
-_INDEXED = re.compile(r"(?<![\w.])(\w+)(?:\.data)?\[")
+_STORE = re.compile(
+    r"""\](?<!["']\])(?:(?:\)? *|,[\w., ]+ |, *\([\w, ]+\) )=(?!=| *-?(?:[\d.]+|torch\.inf)\n)"""
+    r"|\.copy_\()"
+)
+_SLOT = re.compile(r"(?<![\w.])(\w+)(?:\.data)?\[([^][]*)(?:\]\[([^][]*))?(?=\]|\Z)")
 _EVENT = re.compile(
     r"(?:zeros|empty|ones|full|randn?|clone|\.new|Tensor)(?:_like)?\("
-    r"|\n[ \t]*(?:for\b(.*?)\bin\b|while\b(.*))"
+    r"|\n[ \t]*(?:for\b(.*?)\bin\b[^\n]*?(range\(|$)|while\b(.*))",
+    re.MULTILINE,
 )
-_CHUNK = re.compile(r"[\w)] *: *[\w(]")
+_NO_GRADIENT = re.compile(
+    r"\b(?:np|numpy)\.\w+\(|[^\n]*(?:\n[^\n=)]*)*dtype=torch\.(?:long|u?int|bool)"
+)
+_BOOKKEEPING = re.compile(
+    r"(?:^|_)(?:tokens|ids|indices|idxs?|lengths|counts|labels|masks?)(?:_buf)?$"
+)
+_COMMA = re.compile(r",(?![^(]*\))")
 _WORD = re.compile(r"\w+")
-_PART_OF_SLOT = re.compile(r"\[\w+, *(?::, *)*(?:: *[^\s,\]]|[^,\]:]+:)")
+_BOUNDS = re.compile(r"\w+ *: *\w+")
+_RANGE = "<range>"
 
 
 def fill_offsets(text: str) -> Iterator[int]:
@@ -24,23 +35,41 @@ def fill_offsets(text: str) -> Iterator[int]:
         at = store.start()
         line = text.rfind("\n", 0, max(text.rfind("[", 0, at), 0)) + 1
         head = text[line:at]
-        names = _INDEXED.findall(head)
-        if not names or not head.startswith((" ", "\t", "for")) or _PART_OF_SLOT.search(head):
+        slots = _SLOT.findall(head)
+        if not slots or not head.startswith((" ", "\t", "for")):
             continue
         start = _function_start(text, line, len(head) - len(head.lstrip()))
         scanned, allocated, looped, counters = scopes.get(start, (start, set(), set(), set()))
         for match in _EVENT.finditer(text, scanned, at):
             if match.lastindex:
-                counters.update(_WORD.findall(match[match.lastindex]))
+                counters.update(
+                    _WORD.findall(match[1] or match[3] or ""), [_RANGE] * bool(match[2])
+                )
                 looped |= allocated
                 allocated.clear()
-            else:
+            elif not _NO_GRADIENT.match(text, max(match.start() - 3, 0)):
                 allocated.update(_targets(text, match.start()))
         scopes[start] = at, allocated, looped, counters
-        index = head[head.index("[") :]
-        is_chunk = _CHUNK.search(index) is not None
-        if not looped.isdisjoint(names) and (is_chunk or counters.intersection(_WORD.findall(index))):
-            yield at
+        for name, *indices in slots:
+            if name in looped and not is_bookkeeping(name) and _counts(",".join(indices), counters):
+                yield at
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether the name is that of indices or counts, which carry no gradient."""
+    return bool(_BOOKKEEPING.search(name))
+
+
+def _counts(index: str, counters: set[str]) -> bool:
+    """Whether the index may pick one slot, cell or chunk in each round of a loop."""
+    pieces = (each.strip() for each in _COMMA.split(re.sub("#.*", "", index)))
+    used = [each for each in pieces if each not in ("", ":", "...")]
+    if any(":" in each for each in used):
+        if len(used) > 1 or used[0].endswith(":") or used[0].startswith(":"):
+            return False
+        if _RANGE in counters and _BOUNDS.fullmatch(used[0]):
+            return True
+    return 0 < len(used) < 3 and all(counters.intersection(_WORD.findall(each)) for each in used)
 
 
 def _function_start(text: str, at: int, indent: int) -> int:

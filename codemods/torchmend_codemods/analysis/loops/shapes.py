@@ -74,7 +74,7 @@ class Shapes:
             if (ref, part) in self._open:
                 return Shape()
             self._open.add((ref, part))
-            is_reshaped = not torch_ops.RESHAPES.isdisjoint(ref.op.function.body.named)
+            is_reshaped = self._sizes.reshapes(ref.op.function)
             shape = Shape() if is_reshaped else self._find(ref, part)
             self._open.discard((ref, part))
             self._known[ref, part] = shape if part or is_reshaped else self._with_own(ref, shape)
@@ -119,6 +119,8 @@ class Shapes:
         if is_only(program.local_value(op), NUMBER):
             return Shape((), True)
         if op.kind is Kind.PARAMETER and frame is None:
+            if program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS):
+                return Shape()
             # Callers show the rank. Their sizes are not this function's.
             given = program.graph.arguments(op)
             shape = _join(self.of(each) if each else Shape() for each in given)
@@ -185,7 +187,7 @@ class Shapes:
             is_plain = not {"bidirectional", "proj_size", "**"} & layer.op.keywords.keys()
             shape = given.with_last(width if is_plain and len(layer.op.args) < 8 else _ANY)
             return _rows(shape, len(part) - 1) if part[:1] == (0,) else Shape()
-        if name == "Sequential" and not self._program.project.mentioning("add_module"):
+        if layers.is_fixed_sequence(self._program, self._sizes, layer.op):
             for each in layer.op.args[1:]:
                 given = self._through(self._sizes.resolve(each, layer.frame), given, None, None, ())
         elif name == "Linear":

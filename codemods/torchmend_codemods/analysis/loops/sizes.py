@@ -9,14 +9,17 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import CONVERSIONS, allocation, shape_owner
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.torch_ops import words
+from torchmend_codemods.analysis.values import TENSORS, is_only
 
-_RESIZING = words("append appendleft extend insert pop popleft remove clear add update discard")
+_RESIZING = words("append appendleft extend insert pop popleft remove clear add_ mul_ update")
 _SAME_SHAPE = CONVERSIONS | words("contiguous detach data Variable Parameter")
 _Term = tuple[frozenset[Hashable], int]  # Unknowns that are multiplied, and their coefficient.
 
@@ -132,10 +135,17 @@ class Sizes:
         module = op.function.module
         if op.kind is Kind.FREE:
             return any(op.name in names for names in module.declared.values())
-        stores = (each for each in module.named(op.name) if each.kind is Kind.STORE_ATTRIBUTE)
         return any(
-            each.function.name != "__init__" or each.function is op.function for each in stores
+            each.kind is Kind.STORE_ATTRIBUTE or any(u.name in _RESIZING for u in each.users)
+            for each in self._accesses(module, op.name)
+            if each.function.name != "__init__" or each.function is op.function
         )
+
+    @memo
+    def _accesses(self, module: Module, name: str) -> list[Op]:
+        """Those that may set the attribute, or call a method on it."""
+        found = re.finditer(rf"\.{name}(?:\.(?:{'|'.join(_RESIZING)})\(|[^()\n]*=)", module.text)
+        return list(module.named(name, [match.start() for match in found]))
 
     def _name(self, op: Op, frame: Frame | None) -> Hashable:
         op, frame = found = self.resolve(op, frame)
@@ -168,18 +178,47 @@ class Sizes:
 
     def length(self, op: Op, index: int, frame: Frame | None = None) -> Size:
         """The length of a tensor or container, when the operation with that index runs."""
-        changes = [each for each in self.resizes(op) if each.index < index or each.block.loop]
+        is_tensor = is_only(self._program.local_value(op), TENSORS)
+        changes = [] if is_tensor else self.resizes(op)
+        changes = [each for each in changes if each.index < index or each.block.loop]
         if any(each.index > index for each in changes):
             return unknown((op, index))
         return unknown((key(op), *changes)) if changes else self.extent(op, 0, frame)
 
-    def resizes(self, container: Op) -> list[Op]:
+    def resizes(self, container: Op, entered: frozenset[Op] = frozenset()) -> list[Op]:
         """Where the function may add to a container, or take from it."""
-        body, wanted = container.function.body, key(container)
-        methods = [op for name in _RESIZING for op in body.named.get(name, ())]
-        found = [op for op in methods if op.kind is Kind.ATTRIBUTE]
-        found += [op for op in body.ops if op.args and isinstance(op.statement, ast.Delete)]
-        return sorted((op for op in found if key(op.args[0]) == wanted), key=lambda op: op.index)
+        wanted, found = key(container), []
+        for op in self._resizing(container.function):
+            if op.kind is not Kind.CALL:
+                found += [op] * (key(op.args[0]) == wanted)
+                continue
+            given = [each for each in op.inputs[1:] if key(each) == wanted]
+            callees = self._program.callees(op) if given else []
+            inner = {each for call in callees for each in call.parameters(given[0])} - entered
+            found += [op] * any(self.resizes(each, entered | inner) for each in inner)
+        return found
+
+    @memo
+    def _resizing(self, function: Function) -> list[Op]:
+        return [
+            op
+            for op in function.body.ops
+            if op.kind is Kind.CALL
+            or (op.kind in (Kind.ATTRIBUTE, Kind.OPERATOR) and op.name in _RESIZING)
+            or (op.kind is Kind.STORE_ITEM and op.args[2:] and op.args[2].name == "slice")
+            or (op.args and isinstance(op.statement, ast.Delete))
+        ]
+
+    @memo
+    def reshapes(self, function: Function) -> bool:
+        """Whether the function, or one that it calls, changes some tensor's shape in place."""
+        names, pending = torch_ops.RESHAPES, [function]
+        for each in pending if any(map(self._program.project.mentioning, names)) else ():
+            if not names.isdisjoint(each.body.named):
+                return True
+            calls = (call for op in each.body.ops for call in self._program.callees(op))
+            pending += {call.function for call in calls}.difference(pending)
+        return False
 
     def extent(self, tensor: Op, axis: int, frame: Frame | None = None) -> Size:
         """`tensor.size(axis)`."""
