@@ -272,7 +272,7 @@ def _moves(index: Op, fill: Fill) -> bool:
 
 def is_tensor(program: Program, value: Op) -> bool:
     """Whether nothing shows a number or an array, and it is no unknown item of a sequence."""
-    found = kinds(passed(program, value))
+    found = kinds(program.local_value(value) if value.function.owner else passed(program, value))
     if value.kind is Kind.CALL and value.args[0].kind is Kind.PARAMETER:
         for call in program.graph.callees(value, passed(program, value.args[0])):
             exits = (each.args[0] for each in call.function.body.exits if each.args)

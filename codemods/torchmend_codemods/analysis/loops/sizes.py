@@ -211,12 +211,13 @@ class Sizes:
 
     @memo
     def reshapes(self, function: Function) -> bool:
-        """Whether the function, or one that it calls, changes some tensor's shape in place."""
+        """Whether the function, or one that it calls for its effect, changes a shape in place."""
         names, pending = torch_ops.RESHAPES, [function]
         for each in pending if any(map(self._program.project.mentioning, names)) else ():
             if not names.isdisjoint(each.body.named):
                 return True
-            calls = (call for op in each.body.ops for call in self._program.callees(op))
+            given = (op for op in each.body.ops if op.kind is Kind.CALL and op.inputs[1:])
+            calls = (call for op in given if not op.users for call in self._program.callees(op))
             pending += {call.function for call in calls}.difference(pending)
         return False
 
