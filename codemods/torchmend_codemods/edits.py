@@ -126,6 +126,7 @@ class Stack:
 
     loop: Span
     collections: tuple[Collection, ...]
+    may_be_scripted: bool  # By another file.
 
 
 Edit = Stack | Read | Replace | ToCall | KeepValue | Guard | Decorate | KeepImport

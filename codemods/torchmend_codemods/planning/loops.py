@@ -132,6 +132,7 @@ def fixes(facts: Facts, plans: Iterable[Plan], safety: Safety, assumption: str =
 
 def _edits(facts: Facts, plans: list[Plan], is_guarded: bool) -> Iterator[Edit]:
     loop = facts.span(plans[0].fill.statements[-1])
-    yield Stack(loop, tuple(each.collection(is_guarded) for each in plans))
+    collections = tuple(each.collection(is_guarded) for each in plans)
+    yield Stack(loop, collections, facts.program.features.has(Feature.SCRIPTING))
     for each in plans:
         yield from each.replacements()

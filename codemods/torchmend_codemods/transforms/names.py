@@ -48,6 +48,7 @@ class Names:
         self._words: dict[Place | None, set[str]] = {}
         self._temporaries: dict[Place | None, set[str]] = defaultdict(set)
         self.missing: dict[MissingImport, None] = {}
+        self.may_be_scripted = False
 
     def spell(self, full_name: str, place: Place) -> str:
         """The code for a name such as `torch.nn.Parameter`. Notes an import that it needs."""
@@ -150,11 +151,8 @@ class Names:
         eager = [b.place for b in self._torch_imports if not b.scope and _has_run(b, place)]
         beside = min(eager, key=lambda p: (len(list(p.outward())), p.span), default=None)
         # TorchScript has no import statement. Otherwise the file keeps loading without torch.
-        self.missing[
-            MissingImport(
-                name, None if beside or _SCRIPTING.search(self._code.text) else function, beside
-            )
-        ] = None
+        is_global = beside or self.may_be_scripted or _SCRIPTING.search(self._code.text)
+        self.missing[MissingImport(name, None if is_global else function, beside)] = None
         return name
 
     def _uses_starred_torch(self, function: Place | None, place: Place) -> bool:

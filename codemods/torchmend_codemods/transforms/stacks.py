@@ -34,6 +34,7 @@ def own_lines(edit: Stack) -> Iterator[Span]:
 def plan(job: Job, edits: list[Stack]) -> Iterator[Step]:
     if not edits:
         return
+    job.names.may_be_scripted |= any(edit.may_be_scripted for edit in edits)
     builder, code = _Builder(job), job.code
     writes: dict[Span, list[_Write]] = defaultdict(list)
     for each in (each for edit in edits for each in edit.collections):
