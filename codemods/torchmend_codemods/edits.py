@@ -117,7 +117,7 @@ class Collection(NamedTuple):
     result: str
     test: str  # Where this is false there is no result, and the tensor is `empty`, or stays.
     empty: str
-    moves: tuple[Span, ...]  # Statements that now follow the result.
+    moves: tuple[Span, ...]  # Statements that now follow the result, under their own `if`.
 
 
 @dataclass(frozen=True)

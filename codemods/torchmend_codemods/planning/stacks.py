@@ -17,7 +17,7 @@ from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import Allocation, Target, converted
-from torchmend_codemods.analysis.loops.fills import Fill, Write, preparation
+from torchmend_codemods.analysis.loops.fills import Fill, Write, own_part, preparation
 from torchmend_codemods.edits import Collection, Replace, Store
 from torchmend_codemods.planning.guards import Fit, Guards
 
@@ -70,10 +70,9 @@ class Plan:
             return False
         if not torch_ops.RESHAPES.isdisjoint(op.name for op in fill.ops):
             return False
-        tests = (getattr(each, "test", None) or each for each in fill.preparations)
         calls = filter(None, (preparation(fill, each) for each in fill.preparations))
         given = [part for each in calls for part in (*each.args, *each.keywords)]
-        given += [t for node in tests for t in _conditions(node)]
+        given += [test for each in fill.preparations for test in _conditions(each)]
         is_pure = all(map(_is_pure, (*self._arguments(fill.made), *given)))
         return is_pure and all(self._is_stable(each) for each in given)
 
@@ -185,7 +184,7 @@ class Plan:
                 size = self._node(self._made.sizes[self._slot.dim])
                 test = self._lasting([size], self._hole(size), "length")
         result = self._result(is_guarded, "" if self.casts_each else conversion)
-        moves = tuple(map(span, fill.preparations)) if self.appends else ()
+        moves = tuple(span(own_part(fill, each)) for each in fill.preparations if self.appends)
         before = (
             fill.statements[0] if self.appends else (fill.statements[:1] + fill.preparations)[-1]
         )
@@ -377,9 +376,7 @@ class Plan:
 
 
 def _conditions(node: ast.AST) -> list[ast.expr]:
-    if isinstance(node, ast.expr):
-        return [node]
-    return [each.test for each in ast.walk(node) if isinstance(each, ast.IfExp)]
+    return [each.test for each in ast.walk(node) if isinstance(each, (ast.If, ast.IfExp))]
 
 
 def _is_pure(node: ast.AST) -> bool:

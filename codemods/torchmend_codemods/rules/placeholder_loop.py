@@ -66,7 +66,7 @@ RULE = Rule(
     where the project leaves that open. Chunks that tile the tensor are joined with `torch.cat`.
     Slots that are filled in part or out of order go into `list(out.unbind())`.
 
-    The list and the result exist side by side during the `stack`, so inference needs up to twice
+    The list and the result exist side by side during the `stack`, so inference needs about twice
     the tensor's memory, and three times where the placeholder stays. Gradients may differ by
     rounding. Where no gradient can flow, only a loop that needs no guard is reported.""",
     before="""

@@ -46,12 +46,14 @@ def plan(job: Job, edits: list[Stack]) -> Iterator[Step]:
     for edit in sorted(edits, key=lambda edit: -edit.loop.start):
         for each in edit.collections:
             yield from builder.starting(each)
+        yield from builder.removing(code.statement(edit.loop), edit.collections)
         yield builder.ending(code.statement(edit.loop), edit.collections)
 
 
 class _Builder:
     def __init__(self, job: Job) -> None:
         self._job, self._code = job, job.code
+        self._removed: set[ast.stmt] = set()
         self._inner = [
             *reads.plan(job, [edit for edit in job.edits if isinstance(edit, Read)]),
             *replacements.plan(job, [edit for edit in job.edits if isinstance(edit, Replace)]),
@@ -98,10 +100,27 @@ class _Builder:
             yield _replacing(code.here(each.allocation), code_of(start))
         else:
             yield _replacing(place.span, code_of(_assign(each.items, start))[:-1])
-        for move in map(code.statement, each.moves):
-            first, last = move.node.lineno, move.node.end_lineno or 0
-            span = Span(code.line_start(first), code.line_start(last + 1))
-            yield Step(span, Level.BLOCK, lambda inner: "")
+
+    def _moved(self, loop: Place, collections: Sequence[Collection]) -> dict[Place, list[Place]]:
+        """The moves, by the statement beside the loop that each is, or is in."""
+        found = defaultdict(list)
+        for move in (self._code.statement(span) for each in collections for span in each.moves):
+            found[move.parent if move.parent and move.block is not loop.block else move].append(
+                move
+            )
+        return found
+
+    def removing(self, loop: Place, collections: Sequence[Collection]) -> Iterator[Step]:
+        code = self._code
+        for outer, moves in self._moved(loop, collections).items():
+            for move in [outer] if _is_all_of(outer, moves) else moves:
+                self._removed.add(move.node)
+                if move is not outer and self._removed.issuperset(move.block):
+                    yield _replacing(code.lines(move), "pass")
+                    continue
+                first, last = move.node.lineno, move.node.end_lineno or 0
+                span = Span(code.line_start(first), code.line_start(last + 1))
+                yield Step(span, Level.BLOCK, lambda inner: "")
 
     def writing(self, place: Place, writes: list[_Write]) -> Iterator[Step]:
         code, node = self._code, place.node
@@ -136,8 +155,13 @@ class _Builder:
             by_test[shared if each.test == each.items and each.empty else each.test].append(each)
         for test, group in by_test.items():
             lines += self._results(loop, test, group)
-        for move in (self._code.statement(span) for each in collections for span in each.moves):
-            lines.append(self._text(self._code.lines(move)))
+        for outer, moves in self._moved(loop, collections).items():
+            if isinstance(outer.node, ast.If) and not _is_all_of(outer, moves):
+                body = [cst.parse_statement(self._text(self._code.lines(each))) for each in moves]
+                condition = self._filled("{0}", loop, self._text(self._code.span(outer.node.test)))
+                lines.append(cst.If(condition, cst.IndentedBlock(body)))
+            else:
+                lines.append(self._text(self._code.lines(outer)))
         return self._after(loop, lines)
 
     def _results(self, loop: Place, test: str, group: list[Collection]) -> list[cst.BaseStatement]:
@@ -153,6 +177,10 @@ class _Builder:
                 return [line]
         otherwise = cst.Else(cst.IndentedBlock([_assign(*each) for each in empties]))
         return [cst.If(condition, cst.IndentedBlock(full), otherwise if empties else None)]
+
+
+def _is_all_of(outer: Place, moves: list[Place]) -> bool:
+    return moves[0] is outer or len(moves) == len(moves[0].block)
 
 
 def _replacing(span: Span, text: str) -> Step:

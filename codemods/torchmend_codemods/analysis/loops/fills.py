@@ -163,9 +163,7 @@ def preparation(fill: Fill, statement: ast.stmt) -> ast.Call | None:
     """The call in `out = out.cuda()` or `out.fill_(1)`, which may be under a condition."""
     if sum(getattr(node, "id", "") == fill.name for node in ast.walk(statement)) > 3:
         return None
-    match statement:
-        case ast.If(test, [inner], []) if fill.name not in _names(test):
-            return preparation(fill, inner)
+    match own_part(fill, statement):
         case ast.Expr(ast.Call(ast.Attribute(ast.Name(fill.name), method)) as call):
             return call if method in allocations.FILLS else None
         case ast.Assign([ast.Name(fill.name)], ast.IfExp(_, value, ast.Name(fill.name))):
@@ -182,6 +180,15 @@ def preparation(fill: Fill, statement: ast.stmt) -> ast.Call | None:
         ):
             return value
     return None
+
+
+def own_part(fill: Fill, statement: ast.stmt) -> ast.stmt:
+    """The one statement about the placeholder in an `if`, which may move other tensors too."""
+    if isinstance(statement, ast.If) and not statement.orelse:
+        parts = [each for each in (statement.test, *statement.body) if fill.name in _names(each)]
+        if len(parts) == 1 and isinstance(parts[0], ast.stmt):
+            return parts[0]
+    return statement
 
 
 def _names(node: ast.AST) -> set[str]:
