@@ -48,7 +48,11 @@ class Feature(Enum):
         "sparse",
         r"sparse\s*=\s*(?!False)|torch\.sparse\.",
     )
-    GRADIENT_GRAPHS = ("", "create_graph", r"create_graph\s*=\s*(?!False)")
+    GRADIENT_GRAPHS = (
+        "",
+        "create_graph grad backward",
+        r"create_graph\s*=\s*(?!False)|\.grad *[-+]?= *(?![ =]|None)|backward\([^()=]*,[^()=]*,",
+    )
     GRADIENT_DTYPES = ("grad_dtype",)
     FORWARD_HOOKS = ("register_forward_hook",)
     CACHED_PARAMETRIZATIONS = ("", "cached", r"\.cached\(\)")

@@ -133,6 +133,6 @@ def fixes(facts: Facts, plans: Iterable[Plan], safety: Safety, assumption: str =
 def _edits(facts: Facts, plans: list[Plan], is_guarded: bool) -> Iterator[Edit]:
     loop = facts.span(plans[0].fill.statements[-1])
     collections = tuple(each.collection(is_guarded) for each in plans)
-    yield Stack(loop, collections, facts.program.features.has(Feature.SCRIPTING))
+    yield Stack(loop, collections)
     for each in plans:
         yield from each.replacements()

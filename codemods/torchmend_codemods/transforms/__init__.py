@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from torchmend_codemods.edits import (
     Change,
-    Decorate,
     Edit,
     Guard,
     KeepValue,
     Read,
+    Remove,
     Replace,
     Span,
     Stack,
@@ -30,10 +30,10 @@ from torchmend_codemods.transforms import (
     blocks,
     calls,
     continuations,
-    decorators,
     fstrings,
     imports,
     reads,
+    removals,
     replacements,
     stacks,
     unfolding,
@@ -57,7 +57,7 @@ _KINDS: dict[type, _Kind] = {
     KeepValue: _Kind(values.plan),
     ToCall: _Kind(calls.plan, lambda edit: [edit.statement] * edit.value_first),
     Guard: _Kind(blocks.plan, lambda edit: [edit.statement]),
-    Decorate: _Kind(decorators.plan),
+    Remove: _Kind(removals.plan),
     Stack: _Kind(stacks.plan, stacks.own_lines),
 }
 

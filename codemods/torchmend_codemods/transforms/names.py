@@ -48,7 +48,6 @@ class Names:
         self._words: dict[Place | None, set[str]] = {}
         self._temporaries: dict[Place | None, set[str]] = defaultdict(set)
         self.missing: dict[MissingImport, None] = {}
-        self.may_be_scripted = False
 
     def spell(self, full_name: str, place: Place) -> str:
         """The code for a name such as `torch.nn.Parameter`. Notes an import that it needs."""
@@ -150,9 +149,9 @@ class Names:
             return name
         eager = [b.place for b in self._torch_imports if not b.scope and _has_run(b, place)]
         beside = min(eager, key=lambda p: (len(list(p.outward())), p.span), default=None)
-        # TorchScript has no import statement. Otherwise the file keeps loading without torch.
-        is_global = beside or self.may_be_scripted or _SCRIPTING.search(self._code.text)
-        self.missing[MissingImport(name, None if is_global else function, beside)] = None
+        # A file that takes care to load without torch still does, unless TorchScript may read it.
+        is_lazy = self._torch_imports and not beside and not _SCRIPTING.search(self._code.text)
+        self.missing[MissingImport(name, function if is_lazy else None, beside)] = None
         return name
 
     def _uses_starred_torch(self, function: Place | None, place: Place) -> bool:
