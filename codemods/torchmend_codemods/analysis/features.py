@@ -30,10 +30,19 @@ class Feature(Enum):
     )
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (
-        "permute transpose movedim moveaxis swapaxes einsum rearrange",
+        "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT "
+        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray",
         "t T",
-        r"\.t\(\)|\.m?T\b",
+        r"\.(?:t\(|T\b)",
     )
+    OTHER_DEFAULTS = (
+        "set_default_dtype set_default_tensor_type set_default_device",
+        "device",
+        r"with torch\.device\(",
+    )
+    CPU_AUTOCAST = ("", "autocast", r"""autocast\((?:device_type=)?["']cpu|cpu\.amp\.autocast""")
+    HALF = ("float16 HalfTensor", "half", r"\.half\b")
+    INPUT_HOOKS = ("register_forward_pre_hook",)
     SPARSE = (
         "to_sparse to_sparse_coo to_sparse_csr sparse_coo_tensor sparse_csr_tensor SparseAdam",
         "sparse",
