@@ -31,6 +31,7 @@ BY_HAND = {
     **dict.fromkeys(("to_sparse", "to_sparse_coo", "to_sparse_csr"), "tvdk"),
     **dict.fromkeys(("resize_", "resize_as_", "set_", "share_memory_"), "tvwk"),
     **dict.fromkeys(("untyped_storage", "storage", "numpy"), "v"),
+    "scaled_dot_product_attention": "tsrdk",  # The fused kernels need four dimensions.
 }
 
 

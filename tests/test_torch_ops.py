@@ -13,6 +13,8 @@ from torchmend_codemods.analysis.torch_ops import TABLE, UNKNOWN_FUNCTION, Opera
 
 # They change a flag or where the storage lives, and no value or shape.
 NO_WRITES = {"requires_grad_", "detach_", "share_memory_"}
+# They write values, and the version counter does not see it.
+NO_WRITES |= {"apply_", "map_", "map2_"}
 
 
 def operation(name, arguments):
@@ -65,7 +67,7 @@ def omissions(name, function, arguments):
     expected = operands if "s" in answer.letters else set()
     expected = expected | results if "r" in answer.letters else expected
     missed = {
-        "alias": results & operands - behind(answer.aliased),
+        "alias": results & operands - behind([*answer.aliased, *filter(None, [answer.adopted])]),
         "write": storages(written) - behind(answer.written) and name not in NO_WRITES,
         "save": storages(saved) & (operands | results) - expected,
     }

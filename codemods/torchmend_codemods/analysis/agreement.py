@@ -40,14 +40,6 @@ class Agreement:
         self._program, self._places, self.axis = program, places, axis
         self.sources = Sources(program, axis)
 
-    @property
-    def is_uniform(self) -> bool:
-        """Whether the project has but one floating dtype, or but one device."""
-        features = self._program.features
-        return not (
-            features.mixes_floats if self.axis == "dtype" else features.has(Feature.DEVICES)
-        )
-
     @memo
     def judge(self, target: Op, value: Op, at: Op) -> Verdict:
         found = self.sources.of(value)
@@ -80,14 +72,18 @@ class Agreement:
         return self._program.value(target).isdisjoint({Is.INTEGER, Is.COMPLEX})
 
     def _has_default(self, target: Op) -> bool:
-        return self.is_uniform and (
+        return self.sources.is_uniform and (
             self.axis == "device" or self._program.value(target).isdisjoint(_ODD)
         )
 
     def _is_plain(self, source: Source) -> bool:
         if source.tensor is None:
             return source.fixed in (DEFAULT, "bool", "long", "int")
-        return self._program.value(source.tensor).isdisjoint(_ODD - {Is.INTEGER})
+        tensor, program = source.tensor, self._program
+        is_argument = tensor.kind is Kind.PARAMETER and not source.steps
+        if is_argument and not program.graph.arguments(tensor):
+            return names.suggests_tensor(tensor.name)  # As a gradient or a weight of the project.
+        return program.value(tensor).isdisjoint(_ODD - {Is.INTEGER})
 
     def _matches(self, source: Source, target: Op, at: Op, seen: set[Op]) -> bool:
         if self._is_own(source, target) or self._is_sibling(source, target):
@@ -131,11 +127,7 @@ class Agreement:
             if store.kind is Kind.STORE_ATTRIBUTE
             or Is.CONTAINER in program.local_value(store.args[0])
         ]
-        is_empty = [
-            op.literal is None or (op.kind is Kind.COLLECT and not op.inputs and not op.users[1:])
-            for op in found
-        ]
-        return [op for op, empty in zip(found, is_empty, strict=True) if not empty]
+        return [op for op in found if op.literal is not None and not _stays_empty(op)]
 
     def _plain_key(self, spelled: Key) -> Key:
         """A gradient has the dtype and device of its tensor."""
@@ -145,7 +137,7 @@ class Agreement:
     def _is_own(self, source: Source, target: Op) -> bool:
         if source.tensor and self._plain_key(source.key) == self._plain_key(key(target)):
             return True
-        own = [each for each in self.sources.of(target) if each.role in (Role.IS, Role.MEETS)]
+        own = [each for each in self.sources.at_first(target) if each.role in (Role.IS, Role.MEETS)]
         return len(own) == 1 and (own[0].key, own[0].fixed) == (source.key, source.fixed)
 
     def _is_sibling(self, source: Source, target: Op) -> bool:
@@ -219,6 +211,12 @@ class Agreement:
                 break
             op = operation.aliased[0]
         return False
+
+
+def _stays_empty(op: Op) -> bool:
+    """Whether it is an empty display that only its own statement uses."""
+    is_empty = op.kind is Kind.COLLECT and not op.inputs
+    return is_empty and sum(user.name != "tuple" for user in op.users) < 2
 
 
 _CONVENTIONAL = torch_ops.PARAMETER_NAMES | {"grad"}

@@ -16,6 +16,7 @@ from torchmend_codemods.analysis.gradients import STORES, Gradients
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, kinds
 
@@ -108,11 +109,9 @@ class Backward:
         ):
             return [step._replace(op=given) for given in program.graph.arguments(op) if given]
         if op.kind is Kind.FREE:
-            return [
-                step._replace(op=each)
-                for each in program.symbols.bindings(op)
-                if self._may_carry(each)
-            ]
+            bound = filter(self._may_carry, program.symbols.bindings(op))
+            filled = self._fillings(op.function.module, op.name) if step.is_loss else ()
+            return [step._replace(op=each) for each in (*bound, *filled)]
         if (
             op.kind is Kind.ATTRIBUTE
             and op.name != ANY
@@ -142,6 +141,13 @@ class Backward:
             )
             return [_Step(leaving, step.is_loss, False, True) for leaving in exits]
         return ()
+
+    @memo
+    def _fillings(self, module: Module, name: str) -> list[Op]:
+        """Where functions put something into an outer variable's container."""
+        loads = (op for op in module.named(name) if op.kind is Kind.FREE)
+        stores = (user for op in loads for user in op.users if user.kind is Kind.STORE_ITEM)
+        return [store for store in stores if store.args[0].name == name]
 
     def _is_computed(self, call: Op) -> bool:
         """Whether the receiver of a call may have a graph, as a tensor or a distribution does."""
@@ -192,13 +198,7 @@ class Backward:
         graph = self._program.graph
         found: dict[Op, list[Call]] = {}
         stashes = [op for op in self._slice if op.kind in STORES and self._is_shared(op)]
-        functions = list(
-            dict.fromkeys(
-                op.function
-                for op in stashes
-                if self._gradients.is_graph(op.args[-1 if op.kind is Kind.STORE_FREE else 1])
-            )
-        )
+        functions = list(dict.fromkeys(op.function for op in stashes if self._keeps_graph(op)))
         seen = set(functions)
         for function in functions:
             for call in graph.callers(function, function.name == "forward" and self._retains).calls:
@@ -213,7 +213,13 @@ class Backward:
         return any(op.keywords.get("retain_graph", op).literal is True for op in self._slice)
 
     def _is_shared(self, store: Op) -> bool:
-        return store.kind is not Kind.STORE_ITEM or outermost(store.args[0]).kind is Kind.ATTRIBUTE
+        is_item = store.kind is Kind.STORE_ITEM
+        return not is_item or outermost(store.args[0]).kind in (Kind.ATTRIBUTE, Kind.FREE)
+
+    def _keeps_graph(self, store: Op) -> bool:
+        value = store.args[store.kind is not Kind.STORE_FREE]
+        given = self._program.graph.arguments(value) if value.kind is Kind.PARAMETER else ()
+        return any(self._gradients.is_graph(op) for op in (value, *given) if op)
 
     def _find_ends(self, sink: Op) -> Iterator[Op]:
         graph, function = self._program.graph, sink.function

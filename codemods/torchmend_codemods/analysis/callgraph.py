@@ -211,6 +211,8 @@ class CallGraph:
             search.decorate(decorator)
         candidates = self._project.mentioning(cls.name if cls and name in CONSTRUCTORS else name)
         unreadable = [file for file in candidates if not file.is_readable]
+        if not cls:
+            unreadable = [file for file in unreadable if f"\ndef {name}(" not in file.text]
         calls = sorted(dict.fromkeys(search.calls), key=lambda call: position(call.op))
         return Callers(calls, frozenset(search.contexts), unreadable)
 
@@ -271,13 +273,21 @@ class CallGraph:
                 search.follow_name(op)
             elif is_property:
                 search.calls.append(Call(op, search.function, op.args[0], op.args[1:], True))
-            elif op.kind is Kind.ATTRIBUTE:
+            elif op.kind is Kind.ATTRIBUTE and self._may_run(op.args[0], search.function):
                 on_class = any(isinstance(a, Function) for a in self._types.value(op.args[0]))
                 this = op.args[0]
                 if self._symbols.callee(this) == "super":
                     this = op.function.this or this
                 is_bound = not on_class or search.function.has_decorator("classmethod")
                 search.follow(op, this, is_bound and search.function.this is not None)
+
+    def _may_run(self, receiver: Op, method: Function) -> bool:
+        """False for a `self` whose class, and every class below, has another method of the name."""
+        cls = self._classes.class_of_self(receiver)
+        if cls is None or method in self._classes.methods(cls, method.name):
+            return True
+        below = self._classes.subclasses(cls)
+        return any(method in self._classes.methods(each, method.name) for each in below)
 
     @cached_property
     def _computed_names(self) -> list[tuple[str, Op]]:
@@ -424,6 +434,10 @@ class _Search:
         """A decorator may transform the function, or keep it in a registry."""
         callee = decorator.args[0] if decorator.kind is Kind.CALL else decorator
         self._note_transform(self._symbols.dotted(callee))
+        if callee.kind is Kind.ATTRIBUTE and callee.name == "register":
+            for generic in self._symbols.functions(callee.args[0]):
+                if generic.has_decorator("singledispatch") and generic.definition:
+                    self.follow(generic.definition, None, False)
         made = self._types.value(decorator) if self.is_followed else ()
         for atom in made:
             function = atom.function if isinstance(atom, Method) else atom

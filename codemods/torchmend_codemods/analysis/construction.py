@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import (
     ANY,
     Function,
@@ -36,6 +37,7 @@ from torchmend_codemods.analysis.values import (
 _HARMLESS = torch_ops.METADATA | torch_ops.words("data eval train requires_grad")
 _FILLING = _HARMLESS | torch_ops.words("normal_ uniform_ zero_ fill_ copy_ mul_")
 _BUILDING = ("__init__", "reset_parameters", "reset_running_stats", "add_module")
+_STORING = ("__setattr__", "__setitem__", "add_module", "register_module")
 _FROZEN = "FrozenBatchNorm2d"  # Of torchvision. Its weight and bias are buffers.
 _KNOWN_LAYERS = torch_ops.PLAIN_LAYERS | {_FROZEN}
 _CONVERTING = torch_ops.GIVES_SAME_MODULE - {"apply", "requires_grad_", "share_memory"}
@@ -55,6 +57,8 @@ class Construction:
 
     def is_unshared(self, target: Op, at: Op) -> bool:
         """Whether this function made the tensor or its module, and has shown it to nobody."""
+        if self._program.features.has(Feature.REGISTRATION_HOOKS):
+            return False
         chain = list(self._owners(target))
         for depth, owner in enumerate(chain):
             for made, start in self._makers(owner, at):
@@ -82,8 +86,13 @@ class Construction:
         if not stores or not dominates(stores[-1], at):
             return []
         store = stores[-1]
-        is_private = len(store.args[1].users) == 1
+        is_private = len(store.args[1].users) == 1 and not self._intercepts(store.args[0])
         return [(store.args[1] if is_private else store, store)]
+
+    def _intercepts(self, owner: Op) -> bool:
+        """Whether storing a layer on the object runs code of the project."""
+        classes = (a.cls for a in self._program.local_value(owner) if isinstance(a, Instance))
+        return any(self._program.classes.member(cls, name) for cls in classes for name in _STORING)
 
     @memo
     def _stores(self, function: Function) -> dict[Key, list[Op]]:
@@ -216,6 +225,8 @@ class Construction:
                 continue
             if access.kind is Kind.STORE_ATTRIBUTE:
                 value = access.args[1]
+                if self._intercepts(access.args[0]):
+                    return False
                 if value.literal is not None and not (
                     len(value.users) == 1 and self._is_made(value)
                 ):

@@ -20,7 +20,7 @@ from torchmend_codemods.analysis.places import Place, Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
-from torchmend_codemods.analysis.values import Inside, Instance, Layer, Value
+from torchmend_codemods.analysis.values import Inside, Instance, Is, Layer, Value
 
 _PRODUCTS = torch_ops.words("mul matmul mm bmm mv dot")
 _RUNNING_MODULES = torch_ops.words("functional_call checkpoint checkpoint_sequential data_parallel")
@@ -148,14 +148,15 @@ class Effects:
         name = callee.name.rpartition(".")[2] if not dotted else dotted.rpartition(".")[2]
         if not call.method and not call.inputs[1:]:
             return  # A closure that takes nothing is no model, and reveals none.
-        if call.method in _NO_FORWARD or (dotted and "." not in dotted):
+        value = program.local_value(callee)
+        is_layer = any(isinstance(atom, (Layer, Instance)) for atom in value)
+        is_builtin = dotted and "." not in dotted and dotted != "map"
+        if (call.method in _NO_FORWARD and not is_layer) or is_builtin:
             return
         is_explicit = name == "forward"  # As in `nn.Linear.forward(self, x)`.
         is_inert = dotted.startswith(_INERT) or dotted.partition(".")[0] in sys.stdlib_module_names
         if is_inert and name not in _RUNNING_MODULES and not is_explicit:
             return
-        value = program.local_value(callee)
-        is_layer = any(isinstance(atom, (Layer, Instance)) for atom in value)
         is_method = call.method and not is_layer and not self._is_child(callee)
         modules = [] if dotted else [call.receiver if is_method else callee]
         modules += call.inputs[1:] if name in _RUNNING_MODULES or is_explicit else ()
@@ -294,7 +295,8 @@ class Effects:
             isinstance(atom, Layer) and atom.is_varied and "Loss" not in atom.name for atom in atoms
         ):
             return True
-        is_activation = any(
+        is_activation = Is.UNKNOWN in value and layer.name not in torch_ops.TABLE
+        is_activation = is_activation or any(
             isinstance(atom, Layer) and atom.name not in torch_ops.PLAIN_LAYERS for atom in value
         )
         return is_activation and self._program.features.has(Feature.SET_IN_PLACE)
@@ -308,4 +310,4 @@ class Effects:
     def _summarise_writes(self, function: Function) -> Iterable[Place]:
         written = {place for op in function.body.ops for place in self.writes(op)}
         aliases = (alias for place in written for alias in self._places.aliases(place))
-        return [place for place in aliases if place.outlives(function)]
+        return [place.coarse for place in aliases if place.outlives(function)]

@@ -116,7 +116,10 @@ class Expressions(Builder):
             item = given[-1]
             if method.name == "extend":
                 item = self.emit(Kind.ELEMENT, node, "*", (item,))
-            self.store_item(node, container, (method.args[0], item), ANY)
+            filled = self.store_item(node, container, (method.args[0], item), ANY)
+            whole = holder(container)
+            if whole is not container and (known := self.variables.get(getattr(whole, "id", ""))):
+                self.store_item(node, whole, (known, filled), ANY)
 
     def empty(self, container: ast.expr) -> None:
         if isinstance(container, ast.Name) and container.id in self.variables:
@@ -149,7 +152,17 @@ class Expressions(Builder):
         return self.operator(node, node.ops[0], self._values([node.left, *node.comparators]))
 
     def _BoolOp(self, node: ast.BoolOp) -> Op:
-        return self.emit(Kind.PHI, node, "", self._values(node.values))
+        first, *others = node.values
+        values, ends = [self.value(first)], []
+        for operand in others:
+            # Skipping an operand matters only where it runs or binds something.
+            if isinstance(operand, (ast.Call, ast.NamedExpr, ast.Await)):
+                ends.append(self.leave())
+                self.branch(ends[-1])
+            values.append(self.value(operand))
+        if ends:
+            self.merge([*ends, self.leave()])
+        return self.emit(Kind.PHI, node, "", tuple(values))
 
     def _IfExp(self, node: ast.IfExp) -> Op:
         self.value(node.test)
@@ -332,6 +345,17 @@ _SAME_AS = {
 for _kind in ast.expr.__subclasses__():
     _name = _SAME_AS.get(_kind.__name__, f"_{_kind.__name__}")
     Expressions._lowerings[_kind] = getattr(Expressions, _name, Expressions._other)
+
+
+def holder(container: ast.expr) -> ast.expr:
+    """The d of `d[k]` or `d.setdefault(k, [])`."""
+    while True:
+        if isinstance(container, ast.Subscript):
+            container = container.value
+        elif getattr(method := getattr(container, "func", None), "attr", "") == "setdefault":
+            container = getattr(method, "value", container)
+        else:
+            return container
 
 
 def _key(index: Op) -> str:

@@ -54,6 +54,10 @@ class Feature(Enum):
         r"create_graph\s*=\s*(?!False)|\.grad *[-+]?= *(?![ =]|None)|backward\([^()=]*,[^()=]*,",
     )
     GRADIENT_DTYPES = ("grad_dtype",)
+    REGISTRATION_HOOKS = (
+        "register_module_module_registration_hook register_module_parameter_registration_hook "
+        "register_module_buffer_registration_hook",
+    )
     FORWARD_HOOKS = ("register_forward_hook",)
     CACHED_PARAMETRIZATIONS = ("", "cached", r"\.cached\(\)")
     PACKING = ("pack_padded_sequence pack_sequence PackedSequence",)
@@ -64,7 +68,12 @@ class Feature(Enum):
     SYMBOLIC_TRACING = ("symbolic_trace Tracer make_fx prepare_fx create_feature_extractor",)
     FORWARD_MODE = ("forward_ad jvp jacfwd linearize", "forward", "forward-mode")
     FUNCTION_TRANSFORMS = ("functorch", "func", r"torch\.func\b|from torch import .*\bfunc\b")
-    SET_IN_PLACE = ("", "inplace", r"\b(?!self\b)\w+\.inplace\s*=\s*(?!False)")
+    SET_IN_PLACE = (
+        "",
+        "inplace",
+        r"""\b(?!self\b)\w+\.inplace\s*=\s*(?!False)|["']inplace["'][\]\s]*[,:=]\s*(?!False)"""
+        r"|(?:partial|dict)\([^()]*inplace\s*=\s*(?!False)",
+    )
     FREED_STORAGE = ("", "resize_", r"storage\(\)\.resize_\(")
     # What makes parameters share storage, where no single operation shows it.
     SHARED_STORAGE = (

@@ -6,6 +6,7 @@ may keep an alias of a tensor such as x. Anything unknown defeats the proof.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -166,9 +167,8 @@ class Holders:
     def _shared_by(self, op: Op) -> Iterable[Op]:
         program, kind = self._program, op.kind
         if kind is Kind.STORE_ATTRIBUTE and op.name == "data":
-            is_new = self._layouts.is_update(op.args[0], op.args[1]) or self._layouts.is_dense(
-                op.args[1]
-            )
+            layouts, (target, value) = self._layouts, op.args
+            is_new = layouts.is_update(target, value, trusts_twins=True) or layouts.is_dense(value)
             return () if is_new and self._is_only_for(op) else op.args
         if kind is Kind.STORE_ATTRIBUTE and op.name == "requires_grad":
             is_made = op.args[0].kind is Kind.CALL and op.args[1].literal is not False
@@ -190,6 +190,9 @@ class Holders:
         subject = operation.subject
         if operation.name == "set_":
             return operation.inputs
+        if operation.adopted:
+            is_shared = self._layouts.may_adopt(operation.adopted) and self._is_kept(op)
+            return (op, operation.adopted) if is_shared else ()
         if _makes_leaf(operation) and operation.aliases and subject:
             is_flag = operation.name == "requires_grad_" and subject.kind is not Kind.CALL
             return () if is_flag or self._layouts.is_dense(op) else (op, subject)
@@ -208,6 +211,8 @@ class Holders:
             return [op for op in given if self._places.has_parameters(op) or self._has_tensors(op)]
         if call.method in _KEEPING_OBJECTS:
             return ()
+        if call.method and self._places.has_parameters(call.receiver) and self._is_unseen(call):
+            return [call.receiver, *given]
         # A layer may hand back its input, or a view of it.
         value = program.local_value(call.args[0])
         is_plain = all(isinstance(a, Layer) and a.name in torch_ops.PLAIN_LAYERS for a in value)
@@ -216,6 +221,15 @@ class Holders:
             if is_plain
             else [op for op in given if Is.PARAMETER in leaves(program.local_value(op))]
         )
+
+    def _is_unseen(self, call: Op) -> bool:
+        """Whether a method is neither one of torch's known ones, nor defined by the project."""
+        name = call.method
+        if name in _KNOWN_METHODS or name.startswith("register_"):
+            return False
+        definition = re.compile(rf"def {name}\(|\b{name}\b[^=(\n]*=")
+        files = self._program.project.mentioning(name)
+        return not any(definition.search(file.text) for file in files)
 
     def _has_tensors(self, op: Op) -> bool:
         return not leaves(self._program.local_value(op)).isdisjoint(TENSORS)
@@ -259,7 +273,8 @@ class Holders:
             return used is user.args[1] and not is_itself
         if operation := program.operation(user):
             is_stored_back = user.kind is Kind.OPERATOR and operation.writes and used.name == "data"
-            return used in operation.aliased and not is_stored_back and self._is_kept(user)
+            is_alias = used in operation.aliased or used is operation.adopted
+            return is_alias and not is_stored_back and self._is_kept(user)
         if user.kind is Kind.COLLECT:
             return self._is_kept(user)
         if callees := program.known_callees(user):
@@ -270,12 +285,16 @@ class Holders:
 
     def _is_operand(self, user: Op, used: Op) -> bool:
         operation = self._program.operation(next(user.calls(), user))
-        return user.kind is Kind.OPAQUE or bool(operation and used not in operation.aliased)
+        return user.kind is Kind.OPAQUE or bool(
+            operation and used not in (*operation.aliased, operation.adopted)
+        )
 
 
 _KEEPING_OBJECTS = torch_ops.words(
     "append extend insert add_param_group __init__ update setdefault"
 )
+
+_KNOWN_METHODS = torch_ops.MODULE_METHODS | library.CONTAINER_METHODS | {"forward", "step"}
 
 
 def _makes_leaf(operation: Operation) -> bool:

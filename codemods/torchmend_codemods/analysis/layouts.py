@@ -10,13 +10,14 @@ from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, key
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import Sources
-from torchmend_codemods.analysis.values import TENSORS, Is, is_only
+from torchmend_codemods.analysis.values import TENSORS, Is, is_only, is_open
 
 _SIZED = (torch_ops.FACTORIES | torch_ops.NEW) - {"tensor", "new_tensor", "normal"}
 _SAME_LAYOUT = torch_ops.MOVES | torch_ops.words(
     "Parameter Variable requires_grad_ to type float detach contiguous data"
 )
 _PERMUTING = frozenset(Feature.PERMUTING.words) | {"t", "T", "mT"}
+_SIZES = frozenset({Is.NUMBER})
 _PARAMETERS = frozenset({Is.PARAMETER})
 
 
@@ -31,28 +32,41 @@ class Layouts:
     def __init__(self, program: Program, dtypes: Sources) -> None:
         self._program, self._dtypes = program, dtypes
 
-    def is_update(self, target: Op, value: Op, inside: _Inside | None = None) -> bool:
-        """Whether the value is a new tensor that is laid out like the target."""
+    def is_update(
+        self, target: Op, value: Op, inside: _Inside | None = None, trusts_twins: bool = False
+    ) -> bool:
+        """Whether the value is a new tensor that is laid out like the target.
+
+        A twin may have another shape. Where it meets x, the result has x's shape or a larger one,
+        on which `copy_` raises. Alone it may be smaller, and `copy_` would broadcast it.
+        """
         value = _undetached(value)
         operation = self._program.operation(value)
         if operation is None:
-            return self._returns_update(target, value, inside)
+            return self._returns_update(target, value, inside, trusts_twins)
         name, subject = operation.name, operation.subject
         if value.kind is Kind.ITEM or "memory_format" in operation.keywords or subject is None:
             return False
         if operation.writes:
-            return name not in torch_ops.RESHAPES and self.is_update(target, subject, inside)
+            is_reshaped = name in torch_ops.RESHAPES
+            return not is_reshaped and self.is_update(target, subject, inside, trusts_twins)
         if name in torch_ops.LIKE:
-            return self._is_alike(subject, target, inside)
+            return self._is_alike(subject, target, inside, trusts_twins)
         if name in _SIZED:
             size = operation.operands[name in torch_ops.NEW :][:1]
             is_contiguous = not self._program.features.has(Feature.PERMUTING)
             return bool(size) and is_contiguous and _is_shape_of(size[0], target)
         tensors = [op for op in operation.inputs if not self._is_scalar(op, inside)]
         is_elementwise = "e" in operation.letters and not operation.aliases and bool(tensors)
-        return is_elementwise and all(self._is_alike(op, target, inside) for op in tensors)
+        return (
+            is_elementwise
+            and all(self._is_alike(op, target, inside, True) for op in tensors)
+            and (trusts_twins or any(self._is_alike(op, target, inside, False) for op in tensors))
+        )
 
-    def _returns_update(self, target: Op, call: Op, inside: _Inside | None) -> bool:
+    def _returns_update(
+        self, target: Op, call: Op, inside: _Inside | None, trusts_twins: bool
+    ) -> bool:
         """Whether a helper computes one, and does nothing else with it."""
         callees, outer = self._program.known_callees(call), inside
         while outer:
@@ -65,7 +79,7 @@ class Layouts:
         return bool(results) and all(
             len(result.users) == 1
             and not callee.function.decorators[callee.function.has_decorator("staticmethod") :]
-            and self.is_update(target, result, _Inside(callee, inside))
+            and self.is_update(target, result, _Inside(callee, inside), trusts_twins)
             for callee, result in results
         )
 
@@ -79,18 +93,18 @@ class Layouts:
         )
         return bool(is_reduced) or self._dtypes.is_number(op)
 
-    def _is_alike(self, op: Op, target: Op, inside: _Inside | None) -> bool:
+    def _is_alike(self, op: Op, target: Op, inside: _Inside | None, trusts_twins: bool) -> bool:
         """Whether it is x, its gradient, what x was made like, its twin, or an update of those."""
         op, target = _undetached(op), identity(target)
         if inside and op.kind is Kind.PARAMETER and (given := inside.call.argument(op)):
-            return self._is_alike(given, target, inside.outer)
+            return self._is_alike(given, target, inside.outer, trusts_twins)
         root, *steps = spelled = key(op)
         if spelled in (key(target), (*key(target), "grad")):
             return True
         if isinstance(root, Op) and steps in ([], ["grad"]):
-            if root is self._pattern(target) or self._is_twin(root, target):
+            if root is self._pattern(target) or (trusts_twins and self._is_twin(root, target)):
                 return True
-        return self.is_update(target, op, inside)
+        return self.is_update(target, op, inside, trusts_twins)
 
     def _pattern(self, op: Op) -> Op | None:
         """The tensor that `op` was cloned from, or made like."""
@@ -112,16 +126,22 @@ class Layouts:
         is_parameter = [is_only(program.value(each), _PARAMETERS) for each in (target, op)]
         return is_parameter[0] and (is_gradient or is_parameter[1])
 
+    def may_adopt(self, given: Op) -> bool:
+        """False where a legacy constructor gets a size or a list, and so makes new storage."""
+        value = self._program.known(given)
+        is_plain = given.kind is Kind.COLLECT or is_only(value, _SIZES)
+        return not is_plain and (is_open(value) or not value.isdisjoint(TENSORS | {Is.ARRAY}))
+
     def is_dense(self, op: Op) -> bool:
         """Whether it is a new tensor, which shares no storage and has no gaps or repeats."""
         operation = self._program.operation(identity(op))
         if not operation:
             return False
         name, subject = operation.name, operation.subject
-        if name in torch_ops.FACTORIES | torch_ops.NEW | torch_ops.LIKE:
+        if operation.adopted:
+            return not self.may_adopt(operation.adopted)
+        if name in torch_ops.FACTORIES | torch_ops.NEW | torch_ops.LIKE or name.endswith("Tensor"):
             return True
-        if name.endswith("Tensor"):
-            return not subject or self._program.known(subject).isdisjoint(TENSORS | {Is.ARRAY})
         if (
             subject
             and (operation.writes or name in _SAME_LAYOUT)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from torchmend_codemods.analysis.builder import State
-from torchmend_codemods.analysis.expressions import Expressions
+from torchmend_codemods.analysis.expressions import Expressions, holder
 from torchmend_codemods.analysis.ir import Block, Body, Function, Kind, Op
 
 _RESULT = "<result>"  # Holds a returned value while `finally` and `with` blocks are left.
@@ -26,6 +26,7 @@ class _Statements(Expressions):
         self._breaks: list[State] = []
         self._continues: list[State] = []
         self._returns: list[State] = []
+        self._raises: list[State] = []
         self._cleanups = 0
         self._outer: ast.stmt | None = None
 
@@ -112,7 +113,7 @@ class _Statements(Expressions):
     def _Raise(self, node: ast.Raise) -> None:
         if node.exc:
             self.value(node.exc)
-        self._jump([])
+        self._jump(self._raises)
 
     def _Break(self, node: ast.Break) -> None:
         self._jump(self._breaks)
@@ -199,12 +200,20 @@ class _Statements(Expressions):
     def _Try(self, node: ast.Try) -> None:
         returns = self._open_cleanup() if node.finalbody else None
         self.branch(start := self.leave())
+        bindings, raised = self.body.bindings, len(self._raises)
+        earlier = {name: len(bindings.get(name, ())) for name in _assigned(node.body)}
         self.suite(node.body)
         self.branch(tried := self.leave())
+        raises = self._raises[raised:]
+        passed = {name: bindings.get(name, [])[count:-1] for name, count in earlier.items()}
         self.suite(node.orelse)
         ends = [self.leave()]
         for handler in node.handlers:
-            self.merge([start, tried])
+            self.merge([start, tried, *raises])
+            for name, values in passed.items():
+                if values and name in self.variables:
+                    inputs = (self.variables[name], *values)
+                    self.variables[name] = self.emit(Kind.PHI, handler, "", inputs)
             if handler.name:
                 self.bind(handler.name, self.emit(Kind.OPAQUE, handler, "exception"))
             self.suite(handler.body)
@@ -275,8 +284,9 @@ def _assigned(statements: Sequence[Any]) -> Iterator[str]:
         for own in (getattr(node, "value", None), getattr(node, "test", None)):
             targets.append(own.target if isinstance(own, ast.NamedExpr) else None)
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            if getattr(node.value.func, "attr", "") in Expressions.FILLING:
-                targets.append(getattr(node.value.func, "value", None))
+            method = node.value.func
+            if isinstance(method, ast.Attribute) and method.attr in Expressions.FILLING:
+                targets.append(holder(method.value))
         while targets:
             target = targets.pop()
             if isinstance(target, ast.Name):

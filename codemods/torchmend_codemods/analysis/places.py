@@ -25,6 +25,7 @@ _HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite heigh
 _INSIDE = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | {"state_dict", "get_parameter"}
 _HANDING_ON = library.COLLECTING | library.JOINING | {"next", "map", "copy.copy", "typing.cast"}
 _HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
+_OF_HOLDERS = _INSIDE | torch_ops.PARAMETER_NAMES | {"data", "step", "param_groups"}
 _PLAIN = frozenset({Is.NUMBER, Is.TEXT})
 _UNITING = frozenset((Kind.PHI, Kind.COLLECT))
 _FIRST = frozenset((Kind.NARROW, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK))
@@ -99,6 +100,14 @@ def _seen_from(place: Place, function: Function) -> Place:
     return Place(function.this, place.path) if is_same and function.this else place
 
 
+def _is_options(op: Op) -> bool:
+    """Whether it is named like options, and not used like a module or an optimizer."""
+    return names.suggests_options(names.name_of(op)) and not any(
+        user.name in _OF_HOLDERS or (user.kind is Kind.CALL and user.args[0] is used)
+        for user, used in uses(op)
+    )
+
+
 class Places:
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -137,18 +146,19 @@ class Places:
         if place.root.kind is not Kind.PARAMETER:
             return set()
         argument = call.argument(place.root)
+        if not argument and call.given is not None and place.root.name != ANY:
+            argument = call.op.keywords.get("**")
+            if not argument:
+                return set()
         if argument:
             return {
                 _seen_from(each, call.op.function).plus(*place.path)
                 for each in self.named(argument)
             }
-        if call.given is not None and place.root.name != ANY:
-            return set()
         # Some argument of the call, or something inside one.
         is_tensor = self._program.may_be_tensor
         passed = (op for op in call.op.inputs[1:] if self.has_parameters(op) or is_tensor(op))
-        likely = (op for op in passed if not names.suggests_options(names.name_of(op)))
-        given = {each for op in likely for each in self.named(op)}
+        given = {each for op in passed if not _is_options(op) for each in self.named(op)}
         inner = {each.plus(ANY, *place.path) for each in given if place.path}
         return inner | {each.plus(*place.path) for each in given}
 
@@ -165,15 +175,13 @@ class Places:
             symbols = self._program.symbols.resolve(op)
             found = {p for s in symbols if isinstance(s, Op) and s is not op for p in named(s)}
             if op in symbols and kind is Kind.ATTRIBUTE:
-                found |= self._attribute(op.args[0], op.name)
+                found |= set() if _is_options(op) else self._attribute(op.args[0], op.name)
             return found
         if kind is Kind.CONSTANT or kind is Kind.OPAQUE or kind is Kind.DEFINE:
             return ()
         return self._made(op)
 
     def _attribute(self, owner: Op, name: str) -> set[Place]:
-        if names.suggests_options(name):
-            return set()
         found = set(self.named(owner))
         if name in torch_ops.VIEW_ATTRIBUTES and self._program.may_be_tensor(owner):
             return found

@@ -6,7 +6,7 @@ import re
 from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
-from torchmend_codemods.analysis.ir import ANY, Function, Key, Kind, Op, identity, key
+from torchmend_codemods.analysis.ir import ANY, Function, Key, Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_open, item
@@ -19,6 +19,8 @@ _MEMBERS = torch_ops.words(
     "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
     "unsqueeze masked_fill clone is_floating_point is_contiguous untyped_storage narrow expand_as"
 )
+
+_ATTRIBUTES = torch_ops.METADATA | torch_ops.AUTOGRAD_STATE | frozenset(torch_ops.VIEW_ATTRIBUTES)
 
 
 class Receiver(IntEnum):
@@ -60,8 +62,32 @@ class Receivers:
         is_item = identity(op).kind in (Kind.ITEM, Kind.ELEMENT)
         is_named = is_item and names.suggests_tensors(names.name_of(identity(op).args[0]))
         is_named = is_named or names.suggests_tensor(names.name_of(op))
-        is_named = is_named and bool(program.project.mentioning("torch"))
+        is_named = is_named and bool(program.project.mentioning("torch")) and not self._is_alien(op)
         return Receiver.TENSOR if is_named or self._is_used_as_tensor(op) else Receiver.UNKNOWN
+
+    def _is_alien(self, op: Op) -> bool:
+        """Whether it seems to be another library's record, whatever its name.
+
+        It is part of an object that the library built, or has a member that no tensor has.
+        """
+        program, whole = self._program, identity(op)
+        while whole.kind in (Kind.ATTRIBUTE, Kind.ITEM, Kind.ELEMENT):
+            whole = identity(whole.args[0])
+        package, _, name = program.symbols.callee(whole).partition(".")
+        is_built = name.rpartition(".")[2][:1].isupper() and "torch" not in package
+        if is_built and whole is not identity(op):
+            return True
+        members = (user for user, _ in uses(op) if user.kind is Kind.ATTRIBUTE)
+        return not all(self._is_known(member.name) for member in members)
+
+    @memo
+    def _is_known(self, member: str) -> bool:
+        """Whether tensors have the attribute, or the project may put it on one."""
+        if member in _ATTRIBUTES or member in torch_ops.TABLE or member[0] in "_*":
+            return True
+        files = self._program.project.mentioning(member)
+        store = re.compile(rf"""\.{member}\s*=(?!=)|attr\([^,]+,\s*["']{member}["']""")
+        return any(store.search(file.text) for file in files)
 
     def _has_own_data(self, value: Value) -> bool:
         classes = self._program.classes

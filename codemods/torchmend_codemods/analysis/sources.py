@@ -56,6 +56,14 @@ class Sources:
         self._solver: Solver[Op, Source] = Solver(self._find)
         self.of = self._solver.ask
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the project has but one floating dtype, or but one device."""
+        features = self._program.features
+        return not (
+            features.mixes_floats if self.axis == "dtype" else features.has(Feature.DEVICES)
+        )
+
     def _find(self, op: Op) -> Iterable[Source]:
         kind = op.kind
         if kind is Kind.PHI or kind is Kind.COLLECT:
@@ -71,7 +79,7 @@ class Sources:
             return self._item(op)
         operation = self._program.operation(op)
         if operation:
-            return self._computed(op, operation)
+            return [Source(Role.IS, op)] if self._assignments(op) else self._computed(op, operation)
         if kind is Kind.ATTRIBUTE and op.name in ("weight", "bias"):
             layer = identity(op.args[0])
             is_plain = (
@@ -81,6 +89,20 @@ class Sources:
             if is_plain and not is_moved and self.axis in layer.keywords:
                 return self._named(layer.keywords[self.axis])
         return self._called(op) if kind is Kind.CALL else [Source(Role.IS, op)]
+
+    def _assignments(self, op: Op) -> int:
+        """How many `x.data = y` may give a new tensor another dtype, or device."""
+        is_new = op.kind is Kind.CALL and op in op.function.body.variables
+        if not is_new or self.is_uniform:
+            return 0
+        stores = (user for user, used in uses(op) if user.args[0] is used)
+        return sum(user.kind is Kind.STORE_ATTRIBUTE and user.name == "data" for user in stores)
+
+    def at_first(self, target: Op) -> Iterable[Source]:
+        """The sources that the x of `x.data = y` has before that statement."""
+        made = identity(target)
+        operation = self._program.operation(made) if self._assignments(made) == 1 else None
+        return set(self._computed(made, operation)) if operation else self.of(target)
 
     def _item(self, op: Op) -> Iterable[Source]:
         whole, program = identity(op.args[0]), self._program

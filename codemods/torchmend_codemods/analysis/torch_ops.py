@@ -38,7 +38,7 @@ RESHAPES = words(
     "set_ resize_ resize_as_ t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_"
 )
 FLAG_SETTERS = words("requires_grad_ detach_ retain_grad register_hook")
-_NO_WRITES = FLAG_SETTERS | words("share_memory_ record_stream module_load")
+_NO_WRITES = FLAG_SETTERS | words("share_memory_ record_stream")
 AUTOGRAD_STATE = words("requires_grad grad grad_fn is_leaf volatile retains_grad _grad _version")
 # What says the same of `x` and of `x.data`, and holds no alias.
 METADATA = words(
@@ -127,7 +127,8 @@ class Operation(NamedTuple):
         """Whether it changes its subject, in a way that autograd's version counter sees."""
         if self.name in _NO_WRITES or self.letters == COLLECTIVE:
             return False
-        if "w" in self.letters and (self.name.endswith("_") or self.letters == INITIALISER):
+        is_named = self.name.endswith("_") or self.name == "module_load"
+        if "w" in self.letters and (is_named or self.letters == INITIALISER):
             return True
         if self.name.startswith("embedding"):
             return False
@@ -161,8 +162,15 @@ class Operation(NamedTuple):
             return (out,)
         if not self.aliases:
             return ()
-        takes_several = self.name in ("einsum", "broadcast_tensors", "meshgrid")
+        takes_several = self.name.startswith(("einsum", "broadcast_tensors", "meshgrid", "atleast"))
         return self.operands if takes_several else self.inputs[:1]
+
+    @property
+    def adopted(self) -> Op | None:
+        """The argument whose storage a legacy constructor takes, if that is a tensor or an array."""
+        is_legacy = self.name == "new" or self.name.endswith("Tensor")
+        given = self.operands[self.name == "new" :]
+        return given[0] if is_legacy and len(given) == 1 else None
 
     @property
     def plain_name(self) -> str:

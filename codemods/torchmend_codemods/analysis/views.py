@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.callgraph import CONSTRUCTORS
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import (
     Function,
@@ -18,19 +19,24 @@ from torchmend_codemods.analysis.ir import (
     key,
 )
 from torchmend_codemods.analysis.memo import memo
-from torchmend_codemods.analysis.places import Place, Places, overlap
+from torchmend_codemods.analysis.places import Place, Places, in_order, overlap
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import TENSORS
+from torchmend_codemods.analysis.solver import Search
+from torchmend_codemods.analysis.symbols import position
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is
 
 # They give the tensor itself, or a copy; neither is a view.
 _NO_VIEWS = (
     torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as contiguous")
 )
+# A place of a function's parameter, and whether it gets another storage.
+_Written = tuple[Place, bool]
 
 
 class Views:
     def __init__(self, program: Program, places: Places, gradients: Gradients) -> None:
         self._program, self._places, self._gradients = program, places, gradients
+        self._upwards = Search(self._step_to_callers)
 
     def _base(self, op: Op) -> Op | None:
         """What `op` is a view of, where autograd knows that and a gradient may flow."""
@@ -87,29 +93,74 @@ class Views:
 
     def used_across(self, write: Op, target: Op) -> Iterator[Op]:
         """The views of `target` that are made before the write, and used after it."""
-        own, views = self._places.named(target), self._named_views(write.function)
-        for root in {place.root for place in own}:
+        return self._across(write, self._places.named(target))
+
+    def _across(self, write: Op, own: Collection[Place]) -> Iterator[Op]:
+        views = self._named_views(write.function)
+        for root in dict.fromkeys(place.root for place in in_order(own)):
             for view, during in views.get(root, ()):
                 if during & write.bit and overlap(self._places.named(view), own):
                     yield view
 
-    def kept(self, target: Op) -> Op | None:
-        """A store of the class that keeps a view of the same attribute."""
+    def is_hooked(self, op: Op) -> bool:
+        """Whether a write may drop a hook, as it does on a view."""
+        return self._gradients.is_hooked(op) and Is.PARAMETER not in self._program.value(op)
+
+    def in_callers(self, target: Op, is_repointed: bool) -> Op | None:
+        """A caller's view that objects. Any does to `set_`; to a write, a brittle or hooked one."""
+        function = target.function
+        return self._upwards.nearest(
+            *self._outwards(self._places.named(target), function, is_repointed)
+        )
+
+    def _outwards(
+        self, places: Iterable[Place], function: Function, is_repointed: bool
+    ) -> list[_Written]:
+        given = (
+            each for each in places if each.root.kind is Kind.PARAMETER and not each.is_gradient
+        )
+        return [
+            (each, is_repointed)
+            for each in in_order(given)
+            if each.root.function is function and function.name not in CONSTRUCTORS
+        ]
+
+    def _step_to_callers(self, written: _Written) -> tuple[Op | None, list[_Written]]:
+        place, is_repointed = written
+        following = []
+        for call in self._program.graph.callers(place.root.function, False).calls:
+            given = call.argument(place.root)
+            if given is None:
+                continue
+            own = self._places.at_caller(place, call)
+            views = [*self._across(call.op, own), *(() if place.path else self.chain(given))]
+            if view := next(
+                (each for each in views if is_repointed or self.is_brittle(each)), None
+            ):
+                return view, []
+            if not place.path and self.is_hooked(given):
+                return given, []
+            following += self._outwards(own, call.op.function, is_repointed)
+        return None, following
+
+    def kept(self, target: Op) -> Iterator[Op]:
+        """The views of the same attribute that the methods of its class store."""
         root, *steps = key(target)
-        classes = self._program.classes
-        cls = classes.class_of_self(root) if isinstance(root, Op) else None
-        if not cls or not steps or not isinstance(steps[0], str):
-            return None
+        if not isinstance(root, Op) or not steps or not isinstance(steps[0], str):
+            return
         paths = {place.path for place in self._places.named(target)}
-        for method in {access.function for access in classes.fields(cls, steps[0])}:
-            for store in method.body.ops:
-                if store.kind is Kind.STORE_ATTRIBUTE and store.name != "data" and method.this:
-                    mine = [Place(method.this, path) for path in paths]
-                    if self._base(store.args[1]) and overlap(
-                        self._places.named(store.args[1]), mine
-                    ):
-                        return store
-        return None
+        classes = (a.cls for a in self._program.local_value(root) if isinstance(a, Instance))
+        fields = (op for cls in classes for op in self._program.classes.fields(cls, str(steps[0])))
+        for method in dict.fromkeys(op.function for op in sorted(fields, key=position)):
+            mine = [Place(method.this, path) for path in paths if method.this]
+            for view in self._stored_views(method):
+                if overlap(self._places.named(view), mine):
+                    yield view
+
+    @memo
+    def _stored_views(self, method: Function) -> list[Op]:
+        stores = (op for op in method.body.ops if op.kind is Kind.STORE_ATTRIBUTE)
+        return [op.args[1] for op in stores if op.name != "data" and self._base(op.args[1])]
 
     @cached_property
     def freed(self) -> set[str]:

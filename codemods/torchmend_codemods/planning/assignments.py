@@ -113,8 +113,8 @@ def against_repointing(facts: Facts, site: Site) -> Iterator[Obstacle | None]:
     yield obstacles.of_receiver(facts, site)
     if any(views.chain(site.receiver)):
         yield Obstacle(Cause.VIEW, f"{name} is a view, whose gradient set_ would misroute", True)
-    earlier = next(views.used_across(site.op, site.receiver), None) or views.kept(site.receiver)
-    if earlier:
+    nearby = (*views.used_across(site.op, site.receiver), *views.kept(site.receiver))
+    if earlier := next(iter(nearby), None) or views.in_callers(site.receiver, True):
         detail = f"set_ would misroute the gradient of the view from {place(earlier)}"
         yield Obstacle(Cause.VIEW, detail, True)
     written = obstacles.of_write(facts, site)
@@ -199,7 +199,10 @@ def _against_layout(facts: Facts, site: Site) -> Obstacle | None:
                 site.op.function.name,
                 *(n.id for n in ast.walk(value.node) if isinstance(n, ast.Name)),
             )
-            if any(map(names.suggests_elsewhere, (*spelled, *map(names.name_of, leaves)))):
+            is_mixed = not all(each.sources.is_uniform for each, _ in verdicts)
+            if is_mixed and any(
+                map(names.suggests_elsewhere, (*spelled, *map(names.name_of, leaves)))
+            ):
                 return Obstacle(Cause.CAST, f"{name} is pointed at a copy that is kept elsewhere")
             cause = Cause.DTYPE if axis.axis == "dtype" else Cause.DEVICE
             return Obstacle(

@@ -95,17 +95,15 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     if conflict:
         return _of_conflict(conflict, name, Cause.LIVE_GRAPH)
     views = analysis.views
-    own = list(views.chain(site.receiver))
-    for view in (*own, *views.used_across(site.top, site.receiver)):
-        if views.is_brittle(view):
-            detail = f"autograd refuses the view from {place(view)} once {name} is written"
-            return Obstacle(Cause.VIEW, detail)
-    if analysis.gradients.is_hooked(site.receiver) and Is.PARAMETER not in facts.program.value(
-        site.receiver
-    ):
-        return Obstacle(
-            Cause.VIEW, f"if {name} is a view, a write that autograd sees drops its hook"
-        )
+    target = site.receiver
+    nearby = (*views.chain(target), *views.used_across(site.top, target), *views.kept(target))
+    view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
+    if views.is_hooked(view or target):
+        detail = f"if {name} is a view, a write that autograd sees drops its hook"
+        return Obstacle(Cause.VIEW, detail)
+    if view:
+        detail = f"autograd refuses the view from {place(view)} once {name} is written"
+        return Obstacle(Cause.VIEW, detail)
     return None
 
 
