@@ -1,4 +1,4 @@
-"""Write the rule reference and the README's picture from the product itself."""
+"""Write the rule reference and the guide's picture from the product itself."""
 
 import os
 import re
