@@ -18,7 +18,7 @@ from torchmend_codemods import migrate
 from torchmend_codemods.rules import all_rules
 
 ROOT = FIXTURES.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -35,6 +35,30 @@ def test_commands_run(page, tmp_path):
         )
         assert done.returncode in ((0, 1) if " check" in command else (0,)), (command, done.stderr)
         assert b"Traceback" not in done.stderr
+
+
+def test_the_readme_shows_a_default_fix():
+    (patch,) = blocks(ROOT / "README.md", "diff")
+    before, after = (
+        "import torch\n" + re.sub(rf"(?m)^(?:[{other}].*\n|.)", "", patch) for other in "+-"
+    )
+    assert before != after == migrate(before).source
+
+
+def test_the_readme_names_the_test_command_of_ci():
+    assert "make test" in (ROOT / ".ci/run").read_text().splitlines()
+    assert "`make test`" in (ROOT / "README.md").read_text()
+
+
+def test_the_changelog_starts_with_this_version():
+    newest = re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[0]
+    assert f'version = "{newest}"' in (ROOT / "pyproject.toml").read_text().splitlines()
+
+
+def test_the_map_of_the_analysis_names_each_module():
+    page = (ROOT / "docs/architecture.md").read_text()
+    modules = {path.stem for path in ROOT.glob("codemods/*/analysis/*.py")} - {"__init__", "memo"}
+    assert modules and not [name for name in modules if f"`{name}`" not in page]
 
 
 def test_the_api_example_runs():
@@ -71,5 +95,9 @@ def test_every_option_and_json_key_is_documented(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    assert not [target for target in targets if not (page.parent / target).exists()]
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
