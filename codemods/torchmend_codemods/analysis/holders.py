@@ -58,7 +58,7 @@ class Holders:
         )
 
     def _may_precede(self, sharer: Op, store: Op, made: Op) -> bool:
-        """False where one function makes the tensor, writes it, and only then hands out an alias."""
+        """False where one function makes the tensor, writes it, and only then shares it."""
         is_local = sharer.function is store.function is made.function and made.kind is Kind.CALL
         return not is_local or bool(after(sharer, made.bit) & store.bit)
 

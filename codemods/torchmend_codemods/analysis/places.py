@@ -131,7 +131,7 @@ class Places:
         found = (
             each for each in self.aliases(place) if each.root is not new and not each.is_gradient
         )
-        # What another function made, and a closure or a global variable keeps, has that name anywhere.
+        # What a closure or a global variable keeps has that name anywhere.
         is_kept = place.root.function is not function and place.root.kind is Kind.CALL
         return [
             each

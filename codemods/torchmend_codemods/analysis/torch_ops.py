@@ -167,7 +167,7 @@ class Operation(NamedTuple):
 
     @property
     def adopted(self) -> Op | None:
-        """The argument whose storage a legacy constructor takes, if that is a tensor or an array."""
+        """The argument whose storage a legacy constructor takes, if it is a tensor or an array."""
         is_legacy = self.name == "new" or self.name.endswith("Tensor")
         given = self.operands[self.name == "new" :]
         return given[0] if is_legacy and len(given) == 1 else None
