@@ -15,7 +15,7 @@ from programs import assert_same, call_folder, in_own_process
 def test_the_demo_project_trains_as_before(tmp_path):
     folder = shutil.copytree(FIXTURES / "legacy", tmp_path / "legacy")
     assert "1 waiting for --unsafe" in run(folder, "fix", "--yes").err
-    assert "states_steps.append(state)" in (folder / "model.py").read_text()
+    assert "states.append(state" in (folder / "model.py").read_text()
     results = (
         lambda each=each: call_folder(each, "main") for each in (FIXTURES / "legacy", folder)
     )

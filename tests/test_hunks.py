@@ -219,3 +219,167 @@ def test_unwrapping_leaves_no_assignment_of_a_name_to_itself():
     """)
     assert "Variable" not in mended
     assert "inputs, labels = inputs, labels" not in mended
+
+
+def test_a_script_has_its_volatile_reported():
+    script = "from torch.autograd import Variable\nx = Variable(torch.ones(2), volatile=True)\n"
+    assert ["volatile" in each.message for each in migrate(START + script).findings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("x, y = Variable(x), Variable(y)", []),
+        ("x, y = Variable(x, requires_grad=False), Variable(y)", []),
+        ("x, y = Variable(x), Variable(y.long())", ["y = y.long()"]),
+        ("x, y, n = Variable(x), Variable(y.long()), 1", ["y, n = y.long(), 1"]),
+        ("x, y = Variable(x, requires_grad=True), Variable(y)", ["x = x.requires_grad_()"]),
+        ("x, y = Variable(y), Variable(x)", ["x, y = y, x"]),
+        ("x, y = Variable(x, volatile=True), Variable(y)", ["with torch.no_grad():"]),
+    ],
+)
+def test_unwrapping_drops_each_pair_that_does_nothing(line, expected):
+    code = f"""
+    from torch.autograd import Variable
+    def evaluate(net, dataset):
+        for x, y in torch.utils.data.DataLoader(dataset):
+            {line}
+            print(net(x) - y)
+    """
+    lines = lines_of(mend(code, unsafe=True))
+    assert lines[-len(expected) - 2].startswith("for ")
+    assert lines[-len(expected) - 1 : -1] == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("Variable(m.bias.data).detach()", "m.bias.detach()"),
+        ("Variable(m.bias).detach()", "m.bias.detach()"),
+        ("m.bias.data is not None", "m.bias is not None"),
+        ("isinstance(m.bias.data, torch.cuda.FloatTensor)", None),
+        ("torch.is_tensor(m.bias.data)", None),
+        ("isinstance(m.bias.data, nn.Parameter)", "isinstance(m.bias.detach(), nn.Parameter)"),
+        ("m.bias.data is m.weight", "m.bias.detach() is m.weight"),
+    ],
+)
+def test_no_detach_is_pointless(before, after):
+    mended = mend(f"from torch.autograd import Variable\ndef f(m):\n    return {before}\n")
+    assert lines_of(mended)[-1] == f"return {after or before.replace('.data', '')}"
+
+
+@pytest.mark.parametrize(
+    "use", ["[:, :2].requires_grad = False", ".t()[0].requires_grad_(False)", "[0].grad = None"]
+)
+def test_state_that_is_set_on_a_view_of_data_is_manual(use):
+    code = f"{START}def freeze(m):\n    m.weight.data{use}\n"
+    done = migrate(code, unsafe=True)
+    assert done.source == code
+    assert [finding.rule for finding in done.findings] == ["data-autograd-state"]
+
+
+@pytest.mark.parametrize("flag", ["", ", requires_grad=True", ", requires_grad=False"])
+def test_a_parameter_is_not_wrapped_twice(flag):
+    code = f"""
+    def build(kernel: torch.Tensor):
+        layer = nn.Linear(2, 2)
+        layer.weight.data = nn.Parameter(kernel.clone(){flag})
+        return layer
+
+    def main():
+        weight = build(torch.ones(2, 2, dtype=torch.float64)).weight
+        return weight, weight.requires_grad
+    """
+    mended = mend(code)
+    assert ".data" not in mended and mended.count("Parameter") == 1
+    assert_same(call_source(START + dedent(code)), call_source(START + mended))
+
+
+@pytest.mark.parametrize(
+    ("write", "more", "has_block"),
+    [
+        ("self.base.weight.data -= delta", "", True),
+        # These compile today, and a compiled block can give a wrong gradient.
+        ("self.base.weight.data.sub_(delta)", "", False),
+        ("self.base.weight.data -= delta", "torch._dynamo.config.suppress_errors = True", False),
+        ("self.base.weight.data -= delta", "run = lambda m, x: torch.jit.trace(m, x)", False),
+    ],
+)
+def test_a_merge_that_a_forward_pass_calls_gets_a_block(write, more, has_block):
+    code = f"""
+    class Adapter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base, self.update = nn.Linear(2, 2), nn.Linear(2, 2)
+
+        def unmerge(self):
+            delta = self.update.weight * 2
+            {write}
+
+        def forward(self, x):
+            self.unmerge()
+            return self.base(x)
+
+    def main():
+        model = Adapter()
+        model(torch.ones(2)).pow(2).sum().backward()
+        return [(p, p.grad) for p in model.parameters()]
+    {more}
+    """
+    mended = mend(code, unsafe=True)
+    assert ".data" not in mended and ("no_grad" in mended) == has_block
+    if has_block:
+        assert_same(call_source(START + dedent(code)), call_source(START + mended))
+
+
+@pytest.mark.parametrize("imports", ["", "from .base import Layer\n", "from torch import nn\n"])
+def test_a_missing_import_of_torch_goes_to_the_top(imports):
+    code = f"{imports}class Mlp:\n    def reset(self):\n        self.fc.weight.data.zero_()\n"
+    assert migrate(code).source.startswith("import torch\n")
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [("params_list[i]", "new_param"), ("m.biases[i]", "new_bias"), ("m.bias", "new_bias")],
+)
+def test_a_temporary_is_named_for_one_tensor(target, name):
+    code = f"def load(m, params_list, i, read):\n    {target}.data = read()\n"
+    assert f"{name} = read()" in lines_of(mend(code, unsafe=True))
+
+
+def test_a_loss_that_an_option_scales_is_a_scalar():
+    code = """
+    def report(x, y, args):
+        loss = nn.functional.mse_loss(x, y) + args.kl_weight * x.sum()
+        loss /= args.batch_size * 784
+        return loss.data[0]
+    """
+    assert lines_of(mend(code))[-1] == "return loss.item()"
+
+
+def test_an_index_into_a_sum_of_scalars_is_repaired():
+    code = """
+    def main():
+        total = 0
+        for x in torch.ones(3, 2):
+            total += len(x) * nn.functional.mse_loss(x, x * 3).data
+        return total[0] / 3
+    """
+    assert "return total.item() / 3" in mend(code)
+    assert call_source(START + mend(code)) == call_source("def main():\n    return 8.0\n")
+
+
+def test_an_index_into_a_sum_of_possible_scalars_stays_reported():
+    code = """
+    def evaluate(losses):
+        total_loss = 0
+        for loss in losses:
+            total_loss += loss.data
+        return total_loss[0]
+    """
+    assert mend(code) == dedent(code)
+    assert "return total_loss.item()" in mend(code, unsafe=True)
+
+
+def test_a_call_of_data_is_no_site():
+    assert not migrate(f"{START}def convert(param):\n    return param.data().asnumpy()\n").findings

@@ -189,10 +189,10 @@ def test_loop_and_data_fixes_compose_and_comments_stay():
         out = torch.zeros(n, 2)  # One row a step.
         for t in range(n):
             # Draw.
-            out[t] = torch.rand(2)  # Store.
+            out[t] = m(torch.rand(2))  # Store.
             m.weight.data.mul_(0.5)
             # Done.
-        return out.data
+        return out, out.data
     """
     after = """
     import torch
@@ -205,7 +205,7 @@ def test_loop_and_data_fixes_compose_and_comments_stay():
                 m.weight.mul_(0.5)
             # Done.
         out = torch.stack(out_steps) if out_steps else torch.zeros(n, 2)
-        return out.detach()
+        return out, out.detach()
     """
     assert mend(before) == cleandoc(after)
 
@@ -213,10 +213,10 @@ def test_loop_and_data_fixes_compose_and_comments_stay():
 @pytest.mark.parametrize(
     ("allocation", "write", "says"),
     [
-        ("torch.zeros(n, 2)", "out[t] = other[t] * x[t]", "`x.unbind()`"),
-        ("torch.zeros(n, 2)", "out[2 * t : 2 * t + 2] = other", "`torch.cat`"),
-        ("torch.zeros(n, 2)", "out[t] = out.sum()", "whole"),
-        ("torch.zeros(n, 2)", "try: out[t] = other\n        finally: pass", "`try`"),
+        ("torch.zeros(n, 2)", "out[t] = other[t] * x[t]", "quadratic"),
+        ("torch.zeros(n, 2)", "out[2 * t : 2 * t + 2] = other", "covers `out` in order"),
+        ("torch.zeros(n, 2)", "out[t] = out.sum() * other", "before it is full"),
+        ("torch.zeros(n, 2)", "try: out[t] = other\n        except KeyError: pass", "quadratic"),
         ("torch.zeros(n, 2)", "out.data[t] = other(x)", "likely a bug"),
         ("torch.zeros(n, dtype=torch.long)", "out[t] = other", None),
         ("torch.zeros(n)", "out[t] = x.item()", None),

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from enum import IntEnum, auto
 
-from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
-from torchmend_codemods.analysis.values import NUMBER, Is, Layer, is_only, kinds
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, Layer, is_only, kinds
 
 _LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
 _KEEPING = (
@@ -39,7 +39,7 @@ class Scalars:
 
     def _find(self, op: Op) -> Iterable[Rank]:
         program, kind = self._program, op.kind
-        if is_only(program.local_value(op), NUMBER):
+        if is_only(program.local_value(op), NUMBER) or self._is_option(op):
             return ()
         if kind is Kind.PHI:
             return self._join(op.args)
@@ -69,6 +69,12 @@ class Scalars:
             if Is.PARAMETER in program.local_value(op) or op.name == "grad"
             else Rank.UNKNOWN
         ]
+
+    def _is_option(self, op: Op) -> bool:
+        """`args.weight`, which in arithmetic is a number unless the code shows a tensor."""
+        if op.kind is not Kind.ATTRIBUTE or not names.suggests_options(names.name_of(op.args[0])):
+            return False
+        return self._program.known(op).isdisjoint(TENSORS | {Is.ARRAY})
 
     def _join(self, ops: Iterable[Op]) -> set[Rank]:
         return {rank for op in ops for rank in self.ranks(op)}

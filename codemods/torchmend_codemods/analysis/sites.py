@@ -74,7 +74,8 @@ def site_offsets(text: str) -> Iterator[int]:
 
 def data_ops(module: Module) -> list[Op]:
     found = module.named("data", site_offsets(module.text))
-    return [op for op in found if isinstance(op.node, ast.Attribute)]
+    # No tensor can be called, so `x.data()` is a method of something else.
+    return [op for op in found if isinstance(op.node, ast.Attribute) and not any(op.calls())]
 
 
 def only_user(op: Op) -> Op | None:
@@ -106,23 +107,29 @@ def classify(op: Op, program: Program) -> Site:
         steps.append(current := user)
     if isinstance(op.statement, ast.AugAssign) and op.statement.target is op.node and not writes:
         return Site(op, Form.ASSIGNMENT)  # `@=`, which is not in place.
-    member = op.users[0] if len(op.users) == 1 and op in op.users[0].args[:1] else None
+    for count, alias in enumerate((op, *steps)):
+        if alias.method.endswith("_"):
+            break
+        if _uses_autograd_state(alias):
+            return Site(op, Form.AUTOGRAD_STATE, tuple(steps[:count]))
     is_statement = isinstance(op.statement, ast.Expr) and op.statement.value is current.node
-    if (
-        member
-        and member.kind in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE)
-        and op not in op.function.body.variables
-    ):
-        sets_flag = member.name in torch_ops.FLAG_SETTERS and not any(
-            call.users for call in member.calls()
-        )
-        sets_flag = sets_flag and isinstance(op.statement, ast.Expr)
-        is_state = member.name in torch_ops.AUTOGRAD_STATE or member.kind is Kind.STORE_ATTRIBUTE
-        if sets_flag or is_state:
-            return Site(op, Form.AUTOGRAD_STATE)
     if reshapes and is_statement and all(step.method.endswith("_") for step in steps):
         return Site(op, Form.RESHAPE, tuple(steps))
     return Site(op, Form.WRITE if writes else Form.READ, tuple(steps))
+
+
+def _uses_autograd_state(alias: Op) -> bool:
+    """Whether all that happens to a temporary is that its own state is read or set."""
+    if len(alias.users) != 1 or alias in alias.function.body.variables:
+        return False
+    member = alias.users[0]
+    if member.kind not in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE) or member.args[0] is not alias:
+        return False
+    if member.name in torch_ops.FLAG_SETTERS:
+        is_used = any(call.users for call in member.calls())
+        return not is_used and isinstance(alias.statement, ast.Expr)
+    is_stored = member.kind is Kind.STORE_ATTRIBUTE and alias.name == "data"
+    return is_stored or member.name in torch_ops.AUTOGRAD_STATE
 
 
 def _next_step(op: Op) -> Op | None:

@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.ir import Kind, Op, identity, is_sliced, key
 from torchmend_codemods.analysis.places import in_order
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.sources import Role
+from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import TENSORS, Is, is_only
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import GradMode
@@ -38,7 +39,7 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(
-        "out" in each.keywords or each.name in torch_ops.RESHAPES | _MAYBE_COPIES
+        _may_resize_out(facts, each) or each.name in torch_ops.RESHAPES | _MAYBE_COPIES
         for each in operations
     ):
         return False
@@ -54,10 +55,40 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         each.writes for each in operations
     ):
         return True
-    if obstacles.runs_under(facts, site, *Context):
+    if obstacles.runs_under(facts, site, *Context) and not _is_eager_merge(facts, site):
         return False
     is_off = program.operations.is_grad_off(site.op)
     return is_off or facts.analysis.purity.allows_no_grad(site.statement, site.op.function)
+
+
+def _may_resize_out(facts: Facts, operation: Operation) -> bool:
+    """`out=x` takes the result's shape, which is its own if all tensor operands are x too."""
+    out = operation.keywords.get("out")
+    if out is None:
+        return False
+    is_number = facts.analysis.dtypes.sources.is_number
+    tensors = {key(op) for op in operation.inputs if op is not out and not is_number(op)}
+    return "e" not in operation.letters or tensors != {key(out)}
+
+
+def _is_eager_merge(facts: Facts, site: Site) -> bool:
+    """Whether it is `weight.data += delta`, in a helper that a pass calls but never compiles.
+
+    Compiled, a block around in-place arithmetic can give wrong gradients. But this form on a
+    parameter fails to compile, so a program that works runs it eagerly.
+    """
+    program, statement, function = facts.program, site.statement, site.op.function
+    match statement:
+        case ast.AugAssign(target, ast.Add() | ast.Sub()) if target is site.node:
+            others = set(Context) - {Context.PASS, Context.FORWARD, Context.COMPILED}
+            return (
+                Is.PARAMETER in program.value(site.receiver)
+                and not program.graph.own_contexts(function)
+                and not program.graph.runs_in(function, frozenset({Context.COMPILED}))
+                and not obstacles.runs_under(facts, site, *others)
+                and not program.project.mentioning("suppress_errors")
+            )
+    return False
 
 
 def mode_of_set(facts: Facts, site: Site) -> GradMode:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import ast
+import re
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.callgraph import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.ir import Kind, Op, uses
+from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, only_user
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Read
 from torchmend_codemods.planning import obstacles
 from torchmend_codemods.planning.wording import quote
+
+_TENSOR_CLASS = re.compile(r"torch\.(cuda\.)?\w*Tensor")
 
 
 class Plan(NamedTuple):
@@ -70,6 +75,8 @@ def needs_no_alias(facts: Facts, site: Site) -> bool:
         return site.receiver not in site.op.function.body.variables
     if user is None:
         return False
+    if _tests_kind(facts, user):
+        return True
     if user.kind is Kind.ATTRIBUTE:
         return user.name in torch_ops.METADATA
     operation = program.operation(user)
@@ -94,6 +101,46 @@ def needs_no_alias(facts: Facts, site: Site) -> bool:
     is_detached = name == "clone" and (only_user(user) or user).method == "detach"
     is_constant = name in torch_ops.COMPARISONS or name in ("argmax", "argmin", "equal")
     return is_detached or is_constant or _is_plain_gradient(facts, site.receiver)
+
+
+def _tests_kind(facts: Facts, user: Op) -> bool:
+    """Whether it tests for None or one of torch's tensor types. A subclass could tell the two."""
+    match user.node:
+        case ast.Compare(_, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+            return True
+    symbols = facts.program.symbols
+    if symbols.callee(user) == "isinstance" and len(user.args) == 3:
+        return bool(_TENSOR_CLASS.fullmatch(symbols.dotted(user.args[2])))
+    return symbols.callee(user) == "torch.is_tensor"
+
+
+def later_scalar_indexes(facts: Facts, site: Site) -> list[Op]:
+    """Each `total[0]` on what may be a scalar, where `total` is the read or a sum with it."""
+    if (seen := facts.observed(site)) and seen.has_dims:
+        return []
+    values, found = {site.op}, set()
+    pending = [site.op]
+    for value in pending:
+        for user, used in uses(value):
+            if user.kind is Kind.OPERATOR and user not in values:
+                values.add(user)
+                pending.append(user)
+            elif _is_first_item(user, used) and user.node.value is not site.node:
+                found.add(user)
+    return sorted((op for op in found if _may_be_scalar(facts, op)), key=lambda op: op.index)
+
+
+def _is_first_item(user: Op, used: Op) -> bool:
+    match user.node:
+        case ast.Subscript(_, ast.Constant(0), ast.Load()):
+            return user.kind is Kind.ITEM and user.args[0] is used
+    return False
+
+
+def _may_be_scalar(facts: Facts, item: Op) -> bool:
+    ranks = facts.analysis.scalars.ranks(item.args[0])
+    is_likely = Rank.SCALAR in ranks or names.suggests_scalar(getattr(item.node.value, "id", ""))
+    return is_likely and Rank.HIGHER not in ranks
 
 
 def _is_plain_gradient(facts: Facts, op: Op) -> bool:

@@ -164,6 +164,14 @@ def _wrapped(facts: Facts, head: Site, slot: Slot, inner: list[Edit]) -> list[Ed
     if slot.is_buffer:
         return inner if is_new else [*inner, Replace(value, "{0}.detach()", (value,))]
     flag = "" if slot.requires_grad else ", requires_grad=False"
+    made = head.op.args[1]
+    operation = facts.program.operation(made) if made.node is _value(head) else None
+    if operation and operation.name == "Parameter" and len(made.node.args) == 1:
+        given = made.keywords.get("requires_grad")
+        if (given.literal if given else not made.keywords) is slot.requires_grad:
+            return inner
+        parts = (facts.span(made.node.args[0]),)
+        return [*inner, Replace(value, f"torch.nn.Parameter({{0}}{flag})", parts)]
     # A parameter detaches what it is given.
     inner = [Read(value, False) if edit == Read(value, True) else edit for edit in inner]
     return [*inner, Replace(value, f"torch.nn.Parameter({{0}}{flag})", (value,))]

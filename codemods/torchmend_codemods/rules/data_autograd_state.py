@@ -17,7 +17,7 @@ from torchmend_codemods.rules import Rule
 
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.AUTOGRAD_STATE):
-        member, source = site.op.users[0], facts.source
+        member, source = site.top.users[0], facts.source
         if member.name in FLAG_SETTERS or member.kind is Kind.STORE_ATTRIBUTE:
             detail = "setting it does nothing"
         else:

@@ -14,6 +14,8 @@ from torchmend_codemods.rules import Rule
 
 def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.READ):
+        if reads.later_scalar_indexes(facts, site):
+            continue  # Fixed alone, the read would take the last sign of that crash with it.
         edits, obstacle = reads.read(facts, site)
         is_needless = reads.needs_no_alias(facts, site)
         problem = "needs no `.data`" if is_needless else "is an unchecked alias"

@@ -56,7 +56,7 @@ def _needs_block(facts: Facts, site: Site) -> bool:
     """Not for an initialiser, which turns autograd off itself, nor where nothing requires grad."""
     program, gradients = facts.program, facts.analysis.gradients
     operations = [program.operation(step) for step in site.steps]
-    writes = [each for each in operations if each is None or each.writes]
+    writes = [each for each in operations if each is None or each.written]
     if all(each and each.letters == torch_ops.INITIALISER for each in writes):
         return False
     if program.features.has(Feature.GRADIENT_GRAPHS) or gradients.is_tracked(site.receiver):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, uses
+from torchmend_codemods.analysis.sites import only_user
 from torchmend_codemods.analysis.values import Layer
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Guard, KeepImport, Remove, Replace
@@ -31,7 +32,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     is_renamed = "Variable as " in module.text
     for function in module.functions() if is_renamed else module.functions_at(offsets(module.text)):
         for op in function.body.ops:
-            if op.kind is Kind.CALL and (is_renamed or op.args[0].name == "Variable"):
+            if op.kind is Kind.CALL and (is_renamed or op.args[0].name.endswith("Variable")):
                 if re.fullmatch(r"torch\..*\.Variable", symbols.callee(op)):
                     yield _finding(facts, op)
 
@@ -49,7 +50,7 @@ def _finding(facts: Facts, call: Op) -> Finding:
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
     else:
         edits.append(_unwrapped(facts, call, flags.get("requires_grad")))
-        edits += [Remove(facts.span(call.statement))] * _is_idle(facts, call)
+        edits += _without_idle_pairs(facts, call)
         edits += [KeepImport(name) for name in _exported(facts)]
     volatile = call.keywords.get("volatile")
     if (
@@ -91,7 +92,10 @@ def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
         is_true = getattr(flag, "value", ...) is True
         template += ".requires_grad_()" if is_true else ".requires_grad_({1})"
         parts += [] if is_true else [facts.span(flag)]
-    return Replace(facts.span(call.node), template, tuple(parts))
+    user = only_user(call)
+    is_detached_again = user and user.method == "detach" and not wants_grad
+    whole = user if user and is_detached_again else call
+    return Replace(facts.span(whole.node), template, tuple(parts))
 
 
 def _is_needless(facts: Facts, call: Op, wants_grad: bool = False) -> bool:
@@ -150,20 +154,46 @@ def _is_only_read(facts: Facts, op: Op) -> bool:
     return True
 
 
-def _is_idle(facts: Facts, call: Op) -> bool:
-    """Whether the statement would become `x = x`, or `x, y = x, y`."""
-    statement, at = call.statement, call.function.body.at
+def _without_idle_pairs(facts: Facts, call: Op) -> list[Edit]:
+    """Take out of the statement what would become `x = x`."""
+    statement = call.statement
     if not isinstance(statement, ast.Assign) or len(statement.targets) > 1:
-        return False
-    targets, values = (
-        getattr(side, "elts", [side]) for side in (statement.targets[0], statement.value)
-    )
-    return len(targets) == len(values) and all(
-        isinstance(target, ast.Name)
-        and ast.unparse(value) == f"{ast.unparse(call.node.func)}({target.id})"
-        and _is_needless(facts, at[value])
-        for target, value in zip(targets, values, strict=True)
-    )
+        return []
+    sides = statement.targets[0], statement.value
+    is_tuple = all(isinstance(side, ast.Tuple) for side in sides)
+    targets, values = (vars(side)["elts"] if is_tuple else [side] for side in sides)
+    if len(set(map(ast.unparse, targets))) != len(values) or len(targets) != len(values):
+        return []
+    if any(isinstance(each, ast.Starred) for each in (*targets, *values)):
+        return []
+    kept = [pair for pair in zip(targets, values, strict=True) if not _is_idle(facts, call, *pair)]
+    if not kept:
+        return [Remove(facts.span(statement))]
+    if len(kept) == len(targets) or statement.lineno != statement.end_lineno:
+        return []
+    template = ", ".join(f"{{{number}}}" for number in range(len(kept)))
+    return [
+        Replace(facts.span(side), template, tuple(map(facts.span, parts)))
+        for side, parts in zip(sides, zip(*kept, strict=True), strict=True)
+    ]
+
+
+def _is_idle(facts: Facts, call: Op, target: ast.expr, value: ast.expr) -> bool:
+    match target, value:
+        case ast.Name(name), ast.Call(wrapper, [ast.Name(wrapped)], flags) if name == wrapped:
+            return (
+                ast.dump(wrapper) == ast.dump(call.node.func)
+                and all(_has_no_effect(flag) for flag in flags)
+                and _is_needless(facts, call.function.body.at[value])
+            )
+    return False
+
+
+def _has_no_effect(flag: ast.keyword) -> bool:
+    match flag:
+        case ast.keyword("volatile", ast.Constant()):
+            return True
+    return ast.unparse(flag) == "requires_grad=False"
 
 
 def _guards(facts: Facts, call: Op) -> list[Edit]:
@@ -188,7 +218,8 @@ def _guards(facts: Facts, call: Op) -> list[Edit]:
             ):
                 used.add(suite.index(statement))
             found += [each for each in gradients.step(user, op)[1] if each not in found]
-    first = suite.index(call.statement) if used else 0
+    is_removed = any(isinstance(edit, Remove) for edit in _without_idle_pairs(facts, call))
+    first = suite.index(call.statement) + is_removed if used else 0
     statements = suite[first : max(used, default=-1) + 1]
     leaves = any(
         isinstance(n, (ast.Yield, ast.YieldFrom, ast.Await))

@@ -23,6 +23,7 @@ from torchmend_codemods.transforms.fragments import (
 from torchmend_codemods.transforms.steps import Job, Level, Step, rewriting
 
 _NEEDS_PARENTHESES = (cst.Tuple, cst.Yield, cst.GeneratorExp, cst.NamedExpr)
+_PLURAL = re.compile(r"((?<=bias)es|(?<![aisu])s)?(_list|_dict)?$")
 _Assignment = cst.Assign | cst.AnnAssign | cst.AugAssign
 
 
@@ -184,9 +185,12 @@ def _temporaries(job: Job, place: Place) -> list[str | None]:
 
 
 def _noun(node: ast.expr) -> str:
+    is_item = False
     while isinstance(node, (ast.Attribute, ast.Subscript)):
+        is_item = is_item or isinstance(node, ast.Subscript)
         if isinstance(node, ast.Attribute) and node.attr != "data":
             break
         node = node.value
     name = getattr(node, "attr", None) or getattr(node, "id", "self")
+    name = _PLURAL.sub("", name) if is_item else name
     return re.sub(r"^(new(_|$)|_|self$)+", "", name) or "value"

@@ -32,6 +32,8 @@ _RANK = {name: rank for rank, names in enumerate(_ORDER) for name in names.split
 
 def needs_parentheses(node: cst.BaseExpression, slot: ast.AST, parent: ast.AST) -> bool:
     """Whether `node` needs them to take the place of `slot`, a child of `parent`."""
+    if isinstance(node, cst.Tuple) and isinstance(parent, ast.Assign):
+        return False
     rank = _RANK.get(type(getattr(node, "operator", node)).__name__, _RANK["Atom"])
     return not node.lpar and rank < _lowest_rank(slot, parent)
 
