@@ -189,7 +189,7 @@ def test_loop_and_data_fixes_compose_and_comments_stay():
         out = torch.zeros(n, 2)  # One row a step.
         for t in range(n):
             # Draw.
-            out[t] = m(torch.rand(2))  # Store.
+            out[t] = torch.rand(2, requires_grad=True)  # Store.
             m.weight.data.mul_(0.5)
             # Done.
         return out, out.data
@@ -197,14 +197,14 @@ def test_loop_and_data_fixes_compose_and_comments_stay():
     after = """
     import torch
     def f(m, n):
-        out_steps = []  # One row a step.
+        out = []  # One row a step.
         for t in range(n):
             # Draw.
-            out_steps.append(torch.rand(2))  # Store.
+            out.append(torch.rand(2, requires_grad=True))  # Store.
             with torch.no_grad():
                 m.weight.mul_(0.5)
             # Done.
-        out = torch.stack(out_steps) if out_steps else torch.zeros(n, 2)
+        out = torch.stack(out) if out else torch.zeros(n, 2)
         return out, out.detach()
     """
     assert mend(before) == cleandoc(after)

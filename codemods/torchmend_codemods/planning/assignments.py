@@ -72,7 +72,7 @@ def _may_resize_out(facts: Facts, operation: Operation) -> bool:
 
 
 def _is_eager_merge(facts: Facts, site: Site) -> bool:
-    """Whether it is `weight.data += delta`, in a helper that a pass calls but never compiles.
+    """Whether it is `weight.data += delta`, in a helper that a pass calls.
 
     Compiled, a block around in-place arithmetic can give wrong gradients. But this form on a
     parameter fails to compile, so a program that works runs it eagerly.
@@ -84,7 +84,6 @@ def _is_eager_merge(facts: Facts, site: Site) -> bool:
             return (
                 Is.PARAMETER in program.value(site.receiver)
                 and not program.graph.own_contexts(function)
-                and not program.graph.runs_in(function, frozenset({Context.COMPILED}))
                 and not obstacles.runs_under(facts, site, *others)
                 and not program.project.mentioning("suppress_errors")
             )

@@ -12,7 +12,7 @@ import libcst as cst
 
 from torchmend_codemods.edits import Guard, Span
 from torchmend_codemods.transforms.calls import assignments_before_calls
-from torchmend_codemods.transforms.code import Code, Place
+from torchmend_codemods.transforms.code import Place
 from torchmend_codemods.transforms.fragments import rewrite_statements
 from torchmend_codemods.transforms.grouping import Groups
 from torchmend_codemods.transforms.steps import Job, Level, Step, rewriting
@@ -109,10 +109,10 @@ def _step(
     after: Place | None,
 ) -> Step:
     code = job.code
-    start, end = run[0].span.start, _end_with_comments(code, run[-1])
+    start, end = run[0].span.start, code.end_with_comments(run[-1])
     indent, step = code.indent_at(start), code.indent_step(before or after or run[0])
     if before:
-        start = _end_with_comments(code, before)
+        start = code.end_with_comments(before)
     if after:
         header = code.logical_line(after.span.start)
         if before and (code.indent_step(after) != step or "#" in code.text[slice(*header)]):
@@ -122,14 +122,6 @@ def _step(
     name = "_" if before or after else job.names.spell(manager, run[0])
     block = _Block(indent, step, name, skipped, bool(before), bool(after))
     return rewriting(Span(start, end), Level.BLOCK, partial(_wrap, block))
-
-
-def _end_with_comments(code: Code, place: Place) -> int:
-    """The end of a statement's last line, or of the deeper comments right below it."""
-    line, depth = place.node.end_lineno or 0, len(code.indent(place.node.lineno))
-    while code.line(line + 1).lstrip().startswith("#") and len(code.indent(line + 1)) > depth:
-        line += 1
-    return code.line_end(line)
 
 
 def _wrap(block: _Block, text: str) -> str:

@@ -142,6 +142,13 @@ class Code(Source):
         """A statement with the rest of its last line."""
         return Span(place.span.start, self.line_end(place.node.end_lineno or 0))
 
+    def end_with_comments(self, place: Place) -> int:
+        """The end of a statement's last line, or of the deeper comments right below it."""
+        line, depth = place.node.end_lineno or 0, len(self.indent(place.node.lineno))
+        while self.line(line + 1).lstrip().startswith("#") and len(self.indent(line + 1)) > depth:
+            line += 1
+        return self.line_end(line)
+
     def logical_line(self, offset: int) -> Span:
         """The logical line around `offset`, without its indentation and terminator."""
         place, wanted = self.place_at(offset), self.line_at(offset)

@@ -80,7 +80,7 @@ class _Builder:
         return "".join(f"\n{indent}" + t.replace("\nelse:\n", f"\n{indent}else:\n") for t in texts)
 
     def _after(self, place: Place, statements: Sequence[cst.BaseStatement | str]) -> Step:
-        end = self._code.lines(place).end
+        end = self._code.end_with_comments(place)
         return writing(end, end, self._lines(place, statements))
 
     def starting(self, each: Collection) -> Iterator[Step]:
