@@ -8,6 +8,7 @@ from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, key
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import Sources
 from torchmend_codemods.analysis.values import TENSORS, Is, is_only, is_open
@@ -32,6 +33,7 @@ class Layouts:
     def __init__(self, program: Program, dtypes: Sources) -> None:
         self._program, self._dtypes = program, dtypes
 
+    @memo
     def is_update(
         self, target: Op, value: Op, inside: _Inside | None = None, trusts_twins: bool = False
     ) -> bool:

@@ -188,6 +188,8 @@ def _torch_result(dotted: str, name: str, call: Op, value: Evaluate) -> Iterable
             inner = parts if name == "Sequential" or "Parallel" in name else item(parts)
             found |= holding({*inner, *item(inner)} - {Is.UNKNOWN}) - {Is.CONTAINER}
         return found | {Layer(name, _is_varied(name, call))}
+    if dotted == "torch.load":
+        return {Is.UNKNOWN, Is.FOREIGN}
     return {Is.UNKNOWN} | (found & {Is.SHARDED})
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, is_open
@@ -87,7 +87,9 @@ class Purity:
         program = self._program
         if op.kind is Kind.ATTRIBUTE:
             if op.name in torch_ops.PARAMETER_NAMES and op.users and op.users[0].name != "data":
-                if program.features.has(Feature.CACHED_PARAMETRIZATIONS):
+                # A property that forwards the name is judged where it is read.
+                is_forwarded = op.function.name == op.name and op.function.has_decorator("property")
+                if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):
                     return False
             return not any(
                 self._impure.ask(getter) or getter.has_decorator("cached_property")
@@ -107,6 +109,11 @@ class Purity:
         if operation := program.operation(op):
             return operation.name not in torch_ops.FLAG_SETTERS and operation.name != "backward"
         dotted = program.symbols.callee(op)
+        if dotted.endswith("Error") and "." not in dotted:
+            return True
+        if op.method == "sample":  # A distribution turns autograd off for that itself.
+            if program.symbols.callee(identity(op.receiver)).startswith("torch.distributions."):
+                return True
         if dotted:
             return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
         if callees := program.callees(op):

@@ -14,6 +14,7 @@ from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, is_sliced, key, uses
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
@@ -236,6 +237,7 @@ class Sources:
         )
         return bool(is_reduced or is_integer)
 
+    @memo
     def is_number(self, op: Op) -> bool:
         op, program = identity(op), self._program
         if op.kind is Kind.OPERATOR or (op.kind is Kind.PHI and not op.block.loop):

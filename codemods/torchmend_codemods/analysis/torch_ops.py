@@ -39,6 +39,7 @@ RESHAPES = words(
 )
 FLAG_SETTERS = words("requires_grad_ detach_ retain_grad register_hook")
 _NO_WRITES = FLAG_SETTERS | words("share_memory_ record_stream")
+_ALIASING_ALL = ("einsum", "broadcast_tensors", "meshgrid", "atleast", "module_load")
 AUTOGRAD_STATE = words("requires_grad grad grad_fn is_leaf volatile retains_grad _grad _version")
 # What says the same of `x` and of `x.data`, and holds no alias.
 METADATA = words(
@@ -162,7 +163,7 @@ class Operation(NamedTuple):
             return (out,)
         if not self.aliases:
             return ()
-        takes_several = self.name.startswith(("einsum", "broadcast_tensors", "meshgrid", "atleast"))
+        takes_several = self.name.startswith(_ALIASING_ALL)
         return self.operands if takes_several else self.inputs[:1]
 
     @property

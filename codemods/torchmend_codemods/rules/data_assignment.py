@@ -180,12 +180,12 @@ def _wrapped(facts: Facts, head: Site, slot: Slot, inner: list[Edit]) -> list[Ed
 RULE = Rule(
     name="data-assignment",
     summary="Replace `x.data = y` with `copy_`, `set_` or a new parameter",
-    why="""The assignment swaps a tensor's storage behind autograd's back, so no check
-    notices a graph that needed the old values. `copy_` overwrites the values, which is the same only where the project proves that
-    nothing else holds the storage. Otherwise `set_` takes over the value's storage, as the
-    assignment did, or raises. It runs under `inference_mode` where a parameter may be wrapped,
-    because under `no_grad` it would end DistributedDataParallel's gradient sync. A module that was
-    just built takes a new parameter, which may have any dtype.""",
+    why="""The assignment swaps a tensor's storage behind autograd's back, so no check notices a
+    graph that needed the old values. `copy_` overwrites the values, which is the same only where
+    the project proves that nothing else holds the storage. Otherwise `set_` takes over the value's
+    storage, as the assignment did, or raises. It runs under `inference_mode` where a parameter may
+    be wrapped, because under `no_grad` it would end DistributedDataParallel's gradient sync. A
+    module that was just built takes a new parameter, which may have any dtype.""",
     before="""
     import torch
     from torch import nn
