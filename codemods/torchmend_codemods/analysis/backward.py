@@ -118,7 +118,8 @@ class Backward:
             and not any(op.calls())
             and self._may_carry(op)
         ):
-            if names.suggests_model(op.name) and not names.suggests_tensor(op.name):
+            is_object = names.suggests_model(op.name) or names.suggests_options(op.name)
+            if is_object and not names.suggests_tensor(op.name):
                 return ()
             classes = [a.cls for a in program.local_value(op.args[0]) if isinstance(a, Instance)]
             is_anyones = not classes and step.is_loss and not step.is_inside

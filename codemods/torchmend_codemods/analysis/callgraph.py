@@ -282,12 +282,21 @@ class CallGraph:
                 search.follow(op, this, is_bound and search.function.this is not None)
 
     def _may_run(self, receiver: Op, method: Function) -> bool:
-        """False for a `self` whose class, and every class below, has another method of the name."""
-        cls = self._classes.class_of_self(receiver)
-        if cls is None or method in self._classes.methods(cls, method.name):
+        """False for a `self` whose class has another method of the name, and no heir of this one."""
+        cls, owner, classes = self._classes.class_of_self(receiver), method.owner, self._classes
+        if cls is None or owner is None or method in classes.methods(cls, method.name):
             return True
-        below = self._classes.subclasses(cls)
-        return any(method in self._classes.methods(each, method.name) for each in below)
+        if cls in classes.lineage(owner) or not classes.methods(cls, method.name):
+            return True
+        if owner in classes.lineage(cls):
+            return False
+        heirs = {name for name, _ in self._project.subclass_files(owner.name)}
+        shared = [(n, file) for n, file in self._project.subclass_files(cls.name) if n in heirs]
+        return any(
+            method in classes.methods(each, method.name)
+            for name, file in shared
+            for each in classes.defined(name, file)
+        )
 
     @cached_property
     def _computed_names(self) -> list[tuple[str, Op]]:

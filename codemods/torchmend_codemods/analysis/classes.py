@@ -83,13 +83,20 @@ class Classes:
 
     @memo
     def subclasses(self, cls: Function) -> list[Function]:
-        found = (
-            inner
-            for name, file in self._project.subclass_files(cls.name)
-            for op in file.named(name)
-            if op.kind is Kind.DEFINE and (inner := op.function.body.defined[op]).is_class
-        )
+        named = self._project.subclass_files(cls.name)
+        found = (each for name, file in named for each in self.defined(name, file))
         return [each for each in found if each is not cls and cls in self.lineage(each)]
+
+    @memo
+    def defined(self, name: str, file: Module) -> list[Function]:
+        """The file's classes of that name."""
+        offsets = [
+            at
+            for at in file.offsets(name)
+            if file.text[max(at - 40, 0) : at].rstrip().endswith("class")
+        ]
+        found = (op.function.body.defined.get(op) for op in file.named(name, offsets))
+        return [each for each in found if each and each.is_class]
 
     def are_related(self, first: Function, second: Function) -> bool:
         """Whether one object can be an instance of both."""

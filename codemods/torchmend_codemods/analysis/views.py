@@ -49,6 +49,8 @@ class Views:
             if program.local_value(op.args[0]).isdisjoint(TENSORS) and not is_sliced(op):
                 return None
             return op.args[0] if self._gradients.is_tracked(op.args[0]) else None
+        if op.method == "apply" and op.args[1:] and self._is_custom(op.receiver):
+            return op.args[1]
         operation = program.operation(op)
         if not operation or not operation.aliased or "d" not in operation.letters:
             return None
@@ -59,6 +61,18 @@ class Views:
         ):
             return None
         return operation.aliased[0] if self._gradients.is_tracked(operation.aliased[0]) else None
+
+    def _is_custom(self, cls: Op) -> bool:
+        """Whether it is an `autograd.Function` that may return its input, or a view of that."""
+        classes, named = self._program.classes, self._places.named
+        found = (each for each in self._program.symbols.functions(cls) if each.is_class)
+        forwards = (method for each in found for method in classes.methods(each, "forward"))
+        results = (op.args[0] for method in forwards for op in method.body.exits if op.args)
+        return any(
+            place.root.kind is Kind.PARAMETER and not place.path
+            for op in results
+            for place in named(op)
+        )
 
     def chain(self, target: Op) -> Iterator[Op]:
         """The views that lead from a tracked tensor to `target`."""
@@ -73,7 +87,8 @@ class Views:
         is_row = view.kind in (Kind.ELEMENT, Kind.UNPACK)
         operation = self._program.operation(view.args[0] if view.kind is Kind.ITEM else view)
         is_one_of_several = is_row or bool(operation and "q" in operation.letters)
-        return is_one_of_several or self._program.operations.is_grad_off(view)
+        is_custom = view.method == "apply"
+        return is_one_of_several or is_custom or self._program.operations.is_grad_off(view)
 
     @memo
     def _named_views(self, function: Function) -> dict[Op, list[tuple[Op, int]]]:
@@ -97,8 +112,8 @@ class Views:
 
     def _across(self, write: Op, own: Collection[Place]) -> Iterator[Op]:
         views = self._named_views(write.function)
-        for root in dict.fromkeys(place.root for place in in_order(own)):
-            for view, during in views.get(root, ()):
+        for root in sorted(views.keys() & {place.root for place in own}, key=position):
+            for view, during in views[root]:
                 if during & write.bit and overlap(self._places.named(view), own):
                     yield view
 
@@ -108,22 +123,11 @@ class Views:
 
     def in_callers(self, target: Op, is_repointed: bool) -> Op | None:
         """A caller's view that objects. Any does to `set_`; to a write, a brittle or hooked one."""
-        function = target.function
-        return self._upwards.nearest(
-            *self._outwards(self._places.named(target), function, is_repointed)
-        )
-
-    def _outwards(
-        self, places: Iterable[Place], function: Function, is_repointed: bool
-    ) -> list[_Written]:
-        given = (
-            each for each in places if each.root.kind is Kind.PARAMETER and not each.is_gradient
-        )
-        return [
-            (each, is_repointed)
-            for each in in_order(given)
-            if each.root.function is function and function.name not in CONSTRUCTORS
-        ]
+        given = _given(self._places.named(target), target.function)
+        view = self._upwards.nearest(*((place, True) for place in given))
+        if view and not is_repointed:
+            return self._upwards.nearest(*((place, False) for place in given))
+        return view
 
     def _step_to_callers(self, written: _Written) -> tuple[Op | None, list[_Written]]:
         place, is_repointed = written
@@ -140,7 +144,7 @@ class Views:
                 return view, []
             if not place.path and self.is_hooked(given):
                 return given, []
-            following += self._outwards(own, call.op.function, is_repointed)
+            following += [(each, is_repointed) for each in _given(own, call.op.function)]
         return None, following
 
     def kept(self, target: Op) -> Iterator[Op]:
@@ -174,3 +178,11 @@ class Views:
             given = program.graph.arguments(op) if op.kind is Kind.PARAMETER else ()
             found += [each for each in map(identity, filter(None, given)) if each not in found]
         return {names.name_of(op) for op in found if op.kind is not Kind.PARAMETER}
+
+
+def _given(places: Iterable[Place], function: Function) -> list[Place]:
+    """Those that callers may have a view of. Nobody has one of an object under construction."""
+    new = function.this if function.name in CONSTRUCTORS else None
+    own = (each for each in places if each.root.function is function and each.root is not new)
+    outer = (each for each in own if each.root.kind is Kind.PARAMETER and not each.is_gradient)
+    return in_order({each.coarse for each in outer})
