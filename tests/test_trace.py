@@ -272,8 +272,22 @@ def main():
     assert traced_findings(tmp_path, source)
 
 
+def test_a_receiver_that_only_the_trace_knows_waits_if_a_graph_held_it(tmp_path):
+    source = """import torch
+
+def halve(thing):
+    thing.data.mul_(0.5)
+
+def main():
+    w = torch.ones(2, requires_grad=True)
+    kept = (w * w).sum()
+    eval("halve")(w)
+"""
+    assert [each["safety"] for each in traced_findings(tmp_path, source)] == ["unsafe"]
+
+
 def test_two_ranks_stay_in_sync(tmp_path):
-    source = """import torch, torch.distributed as dist
+    source = """import os, torch, torch.distributed as dist
 
 def flatten(model):
     flat = torch.cat([p.detach().reshape(-1) for p in model.parameters()])
@@ -297,8 +311,8 @@ for _ in range(2):
     model.zero_grad()
     model(torch.full((1, 3), dist.get_rank() + 1.0)).sum().backward()
     assert model.module.weight.grad.eq(1.5).all()
-del model
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # Gloo's threads can abort an orderly exit.
 """
     write(tmp_path, {"main.py": source})
     command = [

@@ -282,7 +282,7 @@ class CallGraph:
                 search.follow(op, this, is_bound and search.function.this is not None)
 
     def _may_run(self, receiver: Op, method: Function) -> bool:
-        """False for a `self` whose class has another method of the name, and no heir of this one."""
+        """False for a `self` whose class and subclasses have another method of the name."""
         cls, owner, classes = self._classes.class_of_self(receiver), method.owner, self._classes
         if cls is None or owner is None or method in classes.methods(cls, method.name):
             return True

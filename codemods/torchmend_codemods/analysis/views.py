@@ -99,9 +99,12 @@ class Views:
                 later = [
                     u for u in view.users if u.name not in ("data", "detach", *torch_ops.METADATA)
                 ]
-                for root in {place.root for place in self._places.named(view)}:
+                for root in {place.root for place in self._viewed(view)}:
                     found.setdefault(root, []).append((view, before(later, view.bit)))
         return found
+
+    def _viewed(self, view: Op) -> frozenset[Place]:
+        return self._places.named(view.args[1] if view.method == "apply" else view)
 
     def _holds_views(self, op: Op) -> bool:
         return op.kind is Kind.STORE_ITEM and bool(self._base(op.args[1]))
@@ -114,7 +117,7 @@ class Views:
         views = self._named_views(write.function)
         for root in sorted(views.keys() & {place.root for place in own}, key=position):
             for view, during in views[root]:
-                if during & write.bit and overlap(self._places.named(view), own):
+                if during & write.bit and overlap(self._viewed(view), own):
                     yield view
 
     def is_hooked(self, op: Op) -> bool:

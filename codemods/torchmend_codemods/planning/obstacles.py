@@ -46,6 +46,9 @@ def weigh(facts: Facts, site: Site, found: Iterable[Obstacle | None]) -> Obstacl
         settled = [*(_ABOUT_GRAPHS if seen.graph_free and site.form is not Form.RESHAPE else ())]
         settled += [Cause.DTYPE, Cause.DEVICE] * seen.same_dtype_and_device
         settled += [Cause.SPECIAL_TENSOR] * seen.is_plain
+        if seen.met_live_graph and site.op in facts.settled_by_trace:
+            # Only the trace knows this tensor, so the code cannot show that the graph is unused.
+            obstacles.append(Obstacle(Cause.LIVE_GRAPH, "in the trace, a live graph had saved it"))
         left = [each for each in obstacles if each.cause not in settled]
         if obstacles and not left:
             facts.settled_by_trace.add(site.op)
