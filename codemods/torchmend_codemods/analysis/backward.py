@@ -122,9 +122,12 @@ class Backward:
             if is_object and not names.suggests_tensor(op.name):
                 return ()
             classes = [a.cls for a in program.local_value(op.args[0]) if isinstance(a, Instance)]
-            is_anyones = not classes and step.is_loss and not step.is_inside
+            is_result = op.args[0].kind is Kind.CALL and len(op.args[0].inputs) > 1
+            is_anyones = not classes and step.is_loss and not step.is_inside and not is_result
             owners: list[Function | None] = [None] if is_anyones else [*classes]
-            stores = (each for cls in owners for each in self._stores_named(op.name, cls))
+            stores = (
+                each for cls in owners for each in self._stores_named(op.name, cls, step.is_loss)
+            )
             kept = (
                 each for each in stores if step.is_loss or self._gradients.is_graph(each.args[1])
             )
@@ -167,10 +170,17 @@ class Backward:
         )
 
     @memo
-    def _stores_named(self, name: str, cls: Function | None) -> list[Op]:
-        """What puts something into an attribute, other than a constructor."""
-        found = []
-        for file, offsets in self._program.classes.mentions(name, cls):
+    def _stores_named(self, name: str, cls: Function | None, is_loss: bool) -> list[Op]:
+        """What puts something into an attribute, other than a constructor.
+
+        For what may be no tensor at all, only the class, its users and training code are asked.
+        """
+        found, classes = [], self._program.classes
+        own = {each.module for each in classes.lineage(cls)} if cls else set()
+        for file, offsets in classes.mentions(name, cls):
+            is_near = is_loss or not cls or file in own or cls.name in file.text
+            if not is_near and ".backward(" not in file.text:
+                continue
             stores = [at for at in offsets if file.is_stored(at + len(name))]
             for op in file.named(name, [at for at in stores if not file.is_constructing(at)]):
                 found += [op] * (op.kind is Kind.STORE_ATTRIBUTE)
@@ -196,22 +206,29 @@ class Backward:
     @cached_property
     def stashing(self) -> dict[Op, list[Call]]:
         """The calls that lead to a stash."""
-        graph = self._program.graph
         found: dict[Op, list[Call]] = {}
         stashes = [op for op in self._slice if op.kind in STORES and self._is_shared(op)]
         functions = list(dict.fromkeys(op.function for op in stashes if self._keeps_graph(op)))
         seen = set(functions)
         for function in functions:
-            for call in graph.callers(function, function.name == "forward" and self._retains).calls:
+            named = self._program.graph.callers(function, False).calls
+            for call in dict.fromkeys((*named, *self._differentiated_calls(function))):
                 found.setdefault(call.op, []).append(call)
                 if call.op.function not in seen and call.op.function.name not in CONSTRUCTORS:
                     seen.add(call.op.function)
                     functions.append(call.op.function)
         return found
 
-    @cached_property
-    def _retains(self) -> bool:
-        return any(op.keywords.get("retain_graph", op).literal is True for op in self._slice)
+    def _differentiated_calls(self, function: Function) -> Iterator[Call]:
+        """The calls through which the search came into the function, as on a model passed in."""
+        program = self._program
+        for op in (
+            each for leaving in function.body.exits for each in self._slice.get(leaving, ())
+        ):
+            calls = (
+                program.graph.callees(op, program.known(op.args[0])) if op.kind is Kind.CALL else ()
+            )
+            yield from (call for call in calls if call.function is function)
 
     def _is_shared(self, store: Op) -> bool:
         is_item = store.kind is Kind.STORE_ITEM
@@ -219,7 +236,8 @@ class Backward:
 
     def _keeps_graph(self, store: Op) -> bool:
         value = store.args[store.kind is not Kind.STORE_FREE]
-        given = self._program.graph.arguments(value) if value.kind is Kind.PARAMETER else ()
+        is_registry = value.kind is Kind.PARAMETER and outermost(store.args[0]).kind is Kind.FREE
+        given = self._program.graph.arguments(value) if is_registry else ()
         return any(self._gradients.is_graph(op) for op in (value, *given) if op)
 
     def _find_ends(self, sink: Op) -> Iterator[Op]:

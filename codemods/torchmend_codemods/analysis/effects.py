@@ -258,7 +258,9 @@ class Effects:
             for place, stash in self.saves(op):
                 assert place
                 aliases = {place} if place.outlives(function) else places.aliases(place)
-                outer: list[Place | None] = [each for each in aliases if each.outlives(function)]
+                outer: list[Place | None] = [
+                    each.coarse for each in aliases if each.outlives(function)
+                ]
                 outer += [None] * (not results.isdisjoint(aliases))
                 for keeper in set(self.leaves(op, stash)) if outer else ():
                     yield from (Save(each, keeper) for each in outer)
