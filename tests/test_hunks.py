@@ -211,9 +211,10 @@ def test_an_index_into_a_possible_scalar_is_never_hidden(c, unsafe):
 def test_unwrapping_leaves_no_assignment_of_a_name_to_itself():
     mended = mend("""
     from torch.autograd import Variable
+    from torchvision.datasets import MNIST
 
-    def train(net, dataset):
-        for inputs, labels in torch.utils.data.DataLoader(dataset):
+    def train(net):
+        for inputs, labels in torch.utils.data.DataLoader(MNIST("data")):
             inputs, labels = Variable(inputs), Variable(labels)
             nn.functional.cross_entropy(net(inputs), labels).backward()
     """)
@@ -241,8 +242,9 @@ def test_a_script_has_its_volatile_reported():
 def test_unwrapping_drops_each_pair_that_does_nothing(line, expected):
     code = f"""
     from torch.autograd import Variable
-    def evaluate(net, dataset):
-        for x, y in torch.utils.data.DataLoader(dataset):
+    from torchvision.datasets import MNIST
+    def evaluate(net):
+        for x, y in torch.utils.data.DataLoader(MNIST("data")):
             {line}
             print(net(x) - y)
     """

@@ -10,15 +10,16 @@ from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.callgraph import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, uses
+from torchmend_codemods.analysis.ir import Kind, Op, members, uses
 from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, only_user
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Read
 from torchmend_codemods.planning import obstacles
-from torchmend_codemods.planning.wording import quote
+from torchmend_codemods.planning.wording import place, quote
 
 _TENSOR_CLASS = re.compile(r"torch\.(cuda\.)?\w*Tensor")
+_HOLDING = (Kind.COLLECT, Kind.STORE_ITEM, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK)
 
 
 class Plan(NamedTuple):
@@ -33,7 +34,7 @@ def read(facts: Facts, site: Site) -> Plan:
     if site.form is Form.WRITE:
         found.append(obstacles.of_write(facts, site))
     if not is_dropped or site.op.users[0].name == "detach":
-        found.append(obstacles.of_alias(facts, site))
+        found.append(obstacles.of_alias(facts, site) or _of_saved_gradient(facts, site))
     return Plan([Read(facts.span(site.node), not is_dropped)], obstacles.weigh(facts, site, found))
 
 
@@ -100,7 +101,7 @@ def needs_no_alias(facts: Facts, site: Site) -> bool:
         return False
     is_detached = name == "clone" and (only_user(user) or user).method == "detach"
     is_constant = name in torch_ops.COMPARISONS or name in ("argmax", "argmin", "equal")
-    return is_detached or is_constant or _is_plain_gradient(facts, site.receiver)
+    return is_detached or is_constant
 
 
 def _tests_kind(facts: Facts, user: Op) -> bool:
@@ -143,9 +144,38 @@ def _may_be_scalar(facts: Facts, item: Op) -> bool:
     return is_likely and Rank.HIGHER not in ranks
 
 
-def _is_plain_gradient(facts: Facts, op: Op) -> bool:
-    features = facts.program.features
-    return op.name == "grad" and not features.has(Feature.GRADIENT_GRAPHS, Feature.FORWARD_MODE)
+def _of_saved_gradient(facts: Facts, site: Site) -> Obstacle | None:
+    """A graph that saves the gradient. Any backward pass, optimizer or clipping may write it."""
+    analysis, program = facts.analysis, facts.program
+    if not any(each.is_gradient for each in analysis.places.named(site.op)):
+        return None
+    aliases = [site.op]
+    for alias in aliases:
+        for use, used in uses(alias):
+            user = next(use.calls(), use) if use.kind is Kind.ATTRIBUTE else use
+            saves = [stash for at, stash in analysis.effects.saves(user) if at and at.is_gradient]
+            if any(_outlasts_a_call(facts, user, stash) for stash in saves):
+                name = quote(facts.source, site.node.value)
+                detail = f"{place(user)} saves {name}, which may change before the backward pass"
+                return Obstacle(Cause.SAVED_READ, detail)
+            operation = program.operation(user)
+            is_held = used in operation.aliased if operation else user.kind in _HOLDING
+            aliases += [user] * (is_held and user not in aliases)
+    return None
+
+
+def _outlasts_a_call(facts: Facts, saver: Op, stash: Op | None) -> bool:
+    """Whether anything but torch's pure operations runs while the graph is alive."""
+    effects, program = facts.analysis.effects, facts.program
+    if list(effects.leaves(saver, stash)):
+        return True
+    for window in effects.windows(saver, stash):
+        for op in members(saver.function, window.during):
+            operation = program.operation(op)
+            is_unseen = op.kind is Kind.CALL and (not operation or op.method == "backward")
+            if is_unseen or effects.targets(op):
+                return True
+    return False
 
 
 def _of_transforms(facts: Facts, site: Site, is_dropped: bool) -> Obstacle | None:

@@ -6,21 +6,18 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.ir import Kind, Op, definitions, uses
+from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.sites import only_user
-from torchmend_codemods.analysis.values import Layer
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Guard, KeepImport, Remove, Replace
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import reports
+from torchmend_codemods.planning.fresh_tensors import is_fresh
 from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
 
 _MENTION = re.compile(r"Variable(?:\s*\(| as )")
-_NEW_OBJECTS = ("data", "detach", "from_numpy")
-_KEEPING = (Kind.COLLECT, Kind.PHI, Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE)
 
 
 def offsets(text: str) -> Iterator[int]:
@@ -86,7 +83,7 @@ def _exported(facts: Facts) -> Iterator[str]:
 
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
     wants_grad = flag is not None and getattr(flag, "value", ...) is not False
-    template = "{0}" if _is_needless(facts, call, wants_grad) else "{0}.detach()"
+    template = "{0}" if is_fresh(facts, call.args[1], call, wants_grad) else "{0}.detach()"
     parts = [facts.span(call.node.args[0])]
     if wants_grad and flag is not None:
         is_true = getattr(flag, "value", ...) is True
@@ -96,62 +93,6 @@ def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
     is_detached_again = user and user.method == "detach" and not wants_grad
     whole = user if user and is_detached_again else call
     return Replace(facts.span(whole.node), template, tuple(parts))
-
-
-def _is_needless(facts: Facts, call: Op, wants_grad: bool = False) -> bool:
-    """Whether the tensor has no graph, and nothing can tell it from a second object for it."""
-    if facts.analysis.gradients.is_tracked(call.args[1], by_callers=True):
-        return False
-    return _is_own(facts, call.args[1], call) or (not wants_grad and _is_only_read(facts, call))
-
-
-def _is_own(facts: Facts, op: Op, user: Op) -> bool:
-    """Whether it is a new tensor object, which nothing but `user` gets from then on."""
-    if op.block.loop is not user.block.loop or (
-        op.function.body.defined and op in op.function.body.variables
-    ):
-        return False
-    if any(other.index > user.index or other.kind in _KEEPING for other in op.users):
-        return False
-    if op.kind in (Kind.UNPACK, Kind.ELEMENT):
-        whole = op.args[0].args[0] if op.args[0].kind is Kind.ELEMENT else op.args[0]
-        return all(
-            facts.program.symbols.callee(each).endswith(".DataLoader")
-            for each in _sources(facts, whole)
-        )
-    operation = facts.program.operation(op)
-    if operation is None or not operation.aliased or operation.name in _NEW_OBJECTS:
-        return operation is not None
-    return _is_own(facts, operation.aliased[0], op)
-
-
-def _sources(facts: Facts, op: Op) -> list[Op]:
-    found = definitions(op)
-    for each in found:
-        if each.kind is Kind.PARAMETER and all(given := facts.program.graph.arguments(each)):
-            found += [op for op in filter(None, given) if op not in found]
-        elif each.kind is Kind.FREE:
-            found += [op for op in facts.program.symbols.bindings(each) if op not in found]
-    return [each for each in found if each.kind not in (Kind.PARAMETER, Kind.FREE)] or [op]
-
-
-def _is_only_read(facts: Facts, op: Op) -> bool:
-    """Whether every use computes something new from it, or looks at its metadata."""
-    program = facts.program
-    if any(program.symbols.loads(op)):
-        return False
-    for use, used in uses(op):
-        user = next(use.calls(), use) if use.kind is Kind.ATTRIBUTE else use
-        operation = program.operation(user)
-        if operation and used in (*operation.written, *operation.aliased):
-            is_read = user.name == "data" or not (operation.name.endswith("_") or operation.written)
-            if not is_read or not _is_only_read(facts, user):
-                return False
-        elif not operation and user.name not in torch_ops.METADATA:
-            layers = program.known(user.args[0]) if user.kind is Kind.CALL else ()
-            if not layers or not all(isinstance(a, Layer) and not a.is_varied for a in layers):
-                return False
-    return True
 
 
 def _without_idle_pairs(facts: Facts, call: Op) -> list[Edit]:
@@ -181,10 +122,11 @@ def _without_idle_pairs(facts: Facts, call: Op) -> list[Edit]:
 def _is_idle(facts: Facts, call: Op, target: ast.expr, value: ast.expr) -> bool:
     match target, value:
         case ast.Name(name), ast.Call(wrapper, [ast.Name(wrapped)], flags) if name == wrapped:
+            own = call.function.body.at[value]
             return (
                 ast.dump(wrapper) == ast.dump(call.node.func)
                 and all(_has_no_effect(flag) for flag in flags)
-                and _is_needless(facts, call.function.body.at[value])
+                and is_fresh(facts, own.args[1], own)
             )
     return False
 
@@ -240,8 +182,8 @@ RULE = Rule(
     name="variable-wrapper",
     summary="Remove `Variable(...)`, and replace `volatile=True` with `torch.no_grad()`",
     why="""Tensors and variables are one type. The wrapper still detaches, so `detach()` stays
-    unless the value needs no gradient. `volatile=True` is ignored, so that an evaluation builds a
-    graph.""",
+    unless the value was just made, without a graph. `volatile=True` is ignored, so that an
+    evaluation builds a graph.""",
     before="""
     import torch
     from torch.autograd import Variable
