@@ -124,9 +124,9 @@ def _is_private(facts: Facts, op: Op, taker: Op, own: set[Op]) -> bool:
         if operation is None:
             if program.symbols.callee(user) not in ("len", "print"):
                 return False
-        elif used in (*operation.aliased, *operation.written, operation.adopted):
-            return False
-        elif "t" not in operation.letters and operation.name not in torch_ops.METADATA:
+        elif used in (*operation.aliased, *operation.written, operation.adopted) or (
+            "t" not in operation.letters and operation.name not in torch_ops.METADATA
+        ):
             return False
     return True
 
