@@ -51,7 +51,10 @@ class Feature(Enum):
     GRADIENT_GRAPHS = (
         "",
         "create_graph grad backward",
-        r"create_graph\s*=\s*(?!False)|\.grad *[-+]?= *(?![ =]|None)|backward\([^()=]*,[^()=]*,",
+        r"create_graph\s*=\s*(?!False)|\.grad *[-+*/]?= *(?![ =]|None)|backward\([^()=]*,[^()=]*,"
+        # An in-place operation with more than numbers, on a gradient or on a name for one.
+        r"|\.grad\.\w+_\((?![-\d.,e ]*\))"
+        r"|(?<!\w)(\w+) *= *[\w.]+\.grad\s[\s\S]{0,500}?\b\1(?:\.\w+_\(| *[-+*/]=)",
     )
     GRADIENT_DTYPES = ("grad_dtype",)
     REGISTRATION_HOOKS = (

@@ -10,7 +10,9 @@ from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.callgraph import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import EXITS
 from torchmend_codemods.analysis.ir import Kind, Op, members, uses
+from torchmend_codemods.analysis.places import overlap
 from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, only_user
 from torchmend_codemods.causes import Cause, Obstacle
@@ -146,22 +148,39 @@ def _may_be_scalar(facts: Facts, item: Op) -> bool:
 
 def _of_saved_gradient(facts: Facts, site: Site) -> Obstacle | None:
     """A graph that saves the gradient. Any backward pass, optimizer or clipping may write it."""
-    analysis, program = facts.analysis, facts.program
+    analysis = facts.analysis
     if not any(each.is_gradient for each in analysis.places.named(site.op)):
         return None
-    aliases = [site.op]
+    aliases, seen = [site.op], {site.op}
     for alias in aliases:
         for use, used in uses(alias):
             user = next(use.calls(), use) if use.kind is Kind.ATTRIBUTE else use
-            saves = [stash for at, stash in analysis.effects.saves(user) if at and at.is_gradient]
+            saves = {
+                stash
+                for saved, stash in analysis.effects.saves(user)
+                if saved and overlap([saved], analysis.places.named(used))
+            }
             if any(_outlasts_a_call(facts, user, stash) for stash in saves):
                 name = quote(facts.source, site.node.value)
                 detail = f"{place(user)} saves {name}, which may change before the backward pass"
                 return Obstacle(Cause.SAVED_READ, detail)
-            operation = program.operation(user)
-            is_held = used in operation.aliased if operation else user.kind in _HOLDING
-            aliases += [user] * (is_held and user not in aliases)
+            onward = [each for each in _holders(facts, user, used) if each not in seen]
+            seen.update(onward)
+            aliases += onward
     return None
+
+
+def _holders(facts: Facts, user: Op, alias: Op) -> list[Op]:
+    """Where an alias turns up after this use."""
+    graph = facts.program.graph
+    if user.kind in EXITS:
+        return [call.op for call in graph.callers(user.function, False).calls]
+    if user.kind is Kind.STORE_ATTRIBUTE:
+        is_kept = user.args[1] is alias and user.name not in ("data", "grad")
+        return graph.readers(user) if is_kept else []
+    operation = facts.program.operation(user)
+    is_held = alias in operation.aliased if operation else user.kind in _HOLDING
+    return [user] if is_held else []
 
 
 def _outlasts_a_call(facts: Facts, saver: Op, stash: Op | None) -> bool:

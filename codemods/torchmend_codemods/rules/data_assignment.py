@@ -16,6 +16,7 @@ from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, GradMode, KeepValue, Read, Replace, ToCall
 from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import assignments, blocks, obstacles, reads, reports
+from torchmend_codemods.planning.fresh_tensors import is_fresh
 from torchmend_codemods.planning.reads import Plan
 from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
@@ -158,9 +159,7 @@ def _replacement(facts: Facts, head: Site) -> Plan | None:
 
 def _wrapped(facts: Facts, head: Site, slot: Slot, inner: list[Edit]) -> list[Edit]:
     value = facts.span(_value(head))
-    is_new = _value(head) is head.op.args[1].node and not facts.analysis.gradients.is_tracked(
-        head.op.args[1]
-    )
+    is_new = _value(head) is head.op.args[1].node and is_fresh(facts, head.op.args[1], head.op)
     if slot.is_buffer:
         return inner if is_new else [*inner, Replace(value, "{0}.detach()", (value,))]
     flag = "" if slot.requires_grad else ", requires_grad=False"
