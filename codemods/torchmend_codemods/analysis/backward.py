@@ -195,6 +195,7 @@ class Backward:
         container = outermost(store.args[0]) if store.kind is Kind.STORE_ITEM else store
         return store in self._slice or container.kind in (Kind.FREE, Kind.STORE_FREE)
 
+    @memo
     def matters(self, sink: Op) -> bool:
         """False for a store that no backward pass reads."""
         if sink.kind not in STORES or sink in self._slice:

@@ -105,6 +105,7 @@ class Effects:
         seen.update(op for op in dropped if op.method.endswith("_") and self._result(op) in seen)
         return sorted((op for op in seen if op.kind in _ACTIVE), key=lambda op: op.index)
 
+    @memo
     def goes_on(self, op: Op) -> bool:
         """Whether it makes a graph that may be needed."""
         gradients, result = self._gradients, self._result(op)
@@ -226,8 +227,12 @@ class Effects:
         is_reached = after(op, stops) & at.bit and (is_early or not stops & at.bit)
         return bool(ends and is_reached)
 
-    def leaves(self, op: Op, stash: Op | None) -> Iterator[Op | None]:
+    @memo
+    def leaves(self, op: Op, stash: Op | None) -> frozenset[Op | None]:
         """How the graph outlives its function: None by the result, or else by that store."""
+        return frozenset(self._leave(op, stash))
+
+    def _leave(self, op: Op, stash: Op | None) -> Iterator[Op | None]:
         gradients = self._gradients
         sinks = list(filter(self._backward.matters, gradients.sinks(self._result(op))))
         if stash is None and all(sink.kind in EXITS for sink in sinks):
@@ -262,8 +267,12 @@ class Effects:
                     each.coarse for each in aliases if each.outlives(function)
                 ]
                 outer += [None] * (not results.isdisjoint(aliases))
-                for keeper in set(self.leaves(op, stash)) if outer else ():
-                    yield from (Save(each, keeper) for each in outer)
+                for keeper in self.leaves(op, stash) if outer else ():
+                    # Many stashes times many places would swamp the callers' summaries.
+                    is_far = keeper is not None and keeper.function is not function
+                    yield from (
+                        Save(each and each.whole if is_far else each, keeper) for each in outer
+                    )
 
     def writes(self, op: Op) -> set[Place]:
         """What one operation writes, where the version counter sees it today."""

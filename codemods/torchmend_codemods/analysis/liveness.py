@@ -275,7 +275,7 @@ class Liveness:
                     if effects.is_open(window, saver, op, False):
                         return Conflict(Why.PENDING, op, saver), []
         outer = in_order({each.coarse for each in places.outside(place, function)})
-        keepers = sorted(set(effects.leaves(saver, stash)), key=lambda op: position(op or saver))
+        keepers = sorted(effects.leaves(saver, stash), key=lambda op: position(op or saver))
         if not outer or not keepers:
             return None, []
         own = [each for each in outer if each.root is function.this]

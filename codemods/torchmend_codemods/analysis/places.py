@@ -61,6 +61,11 @@ class Place(NamedTuple):
             else Place(self.root, (self.path[0], ANY))
         )
 
+    @property
+    def whole(self) -> Place:
+        """All that lies behind the root."""
+        return self if self.is_gradient or not self.path else Place(self.root, (ANY,))
+
     def overlaps(self, other: Place) -> bool:
         if self.root is not other.root or self.is_gradient != other.is_gradient:
             return False
@@ -274,7 +279,7 @@ class Places:
             is_built = is_built or callee.this is call
             for leaving in callee.function.body.exits:
                 for result in self.named(leaving.args[0]) if leaving.args else ():
-                    for alias in self.aliases(result.plus(*path)):
+                    for alias in {each.coarse for each in self.aliases(result.plus(*path).coarse)}:
                         is_known = alias.outlives(callee.function)
                         yield from self.at_caller(alias, callee) if is_known else ()
         if "deepcopy" in call.args[0].name:
