@@ -38,6 +38,8 @@ _HARMLESS = torch_ops.METADATA | torch_ops.words("data eval train requires_grad"
 _FILLING = _HARMLESS | torch_ops.words("normal_ uniform_ zero_ fill_ copy_ mul_")
 _BUILDING = ("__init__", "reset_parameters", "reset_running_stats", "add_module")
 _STORING = ("__setattr__", "__setitem__", "add_module", "register_module")
+# What assigning a parameter or a buffer runs.
+_REGISTERING = ("__setattr__", "register_parameter", "register_buffer")
 _FROZEN = "FrozenBatchNorm2d"  # Of torchvision. Its weight and bias are buffers.
 _KNOWN_LAYERS = torch_ops.PLAIN_LAYERS | {_FROZEN}
 _CONVERTING = torch_ops.GIVES_SAME_MODULE - {"apply", "requires_grad_", "share_memory"}
@@ -320,7 +322,7 @@ class Construction:
 
     def _slots_of_class(self, cls: Function, name: str, omitted: frozenset[Op]) -> set[Slot | None]:
         classes = self._program.classes
-        if classes.member(cls, name) or classes.member(cls, "__setattr__"):
+        if any(classes.member(cls, each) for each in (name, *_REGISTERING)):
             return {None}
         stores = [
             op

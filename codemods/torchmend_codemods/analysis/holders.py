@@ -27,12 +27,13 @@ _DEFEATING = (
 )
 # They keep nothing of what they are given.
 _CONSUMING = library.NUMBER_FUNCTIONS | torch_ops.words(
-    "print str repr type id any all copy.deepcopy torch.save"
+    "print str repr type id any all abs super copy.deepcopy torch.save"
 )
+# They keep the items of what they are given. Those of a tensor are views.
+_ITERATING = library.ITERATING | {"torch.nn.ParameterList"}
 # They keep a tensor itself at most, and so see its new storage too.
-_PASSING = library.COLLECTING | library.JOINING | library.CHOOSING | {"super", "functools.partial"}
 _TRUSTED = (
-    *("torch.optim.", "torch.nn.", "torch.utils.data.", "torch.autograd.", "logging.", "math."),
+    *("torch.optim.", "torch.nn.", "torch.autograd.", "logging.", "math."),
     *("torch.distributed.", "torch.compile"),
 )
 
@@ -180,11 +181,15 @@ class Holders:
             ]
             return () if is_optimizer or calls == op.users else [op]
         if kind is Kind.ELEMENT or kind is Kind.UNPACK:
-            is_row = not program.local_value(op.args[0]).isdisjoint(TENSORS)
-            return op.args if is_row and self._is_kept(op) else ()
+            return op.args if self._has_rows(op.args[0]) and self._is_kept(op) else ()
         if operation := program.operation(op):
             return self._aliased_by(op, operation)
         return self._handed_over(op) if kind is Kind.CALL and not program.callees(op) else ()
+
+    def _has_rows(self, op: Op) -> bool:
+        """Whether it may be a tensor, whose items are views, rather than a container."""
+        value = self._program.known(op)
+        return op.name != "param_groups" and (Is.UNKNOWN in value or not value.isdisjoint(TENSORS))
 
     def _aliased_by(self, op: Op, operation: Operation) -> Iterable[Op]:
         subject = operation.subject
@@ -196,7 +201,7 @@ class Holders:
         if _makes_leaf(operation) and operation.aliases and subject:
             is_flag = operation.name == "requires_grad_" and subject.kind is not Kind.CALL
             return () if is_flag or self._layouts.is_dense(op) else (op, subject)
-        is_item = op.kind is Kind.ITEM and self._program.local_value(op.args[0]).isdisjoint(TENSORS)
+        is_item = op.kind is Kind.ITEM and self._program.known(op.args[0]).isdisjoint(TENSORS)
         is_new_object = not operation.name.endswith("_") and not is_item
         is_borrowed = subject is not None and not self._layouts.is_dense(op)
         return operation.aliased if is_new_object and is_borrowed and self._is_kept(op) else ()
@@ -205,7 +210,10 @@ class Holders:
         """What code that is not in sight gets, and may keep an alias of."""
         program, given = self._program, call.inputs[1:]
         dotted = program.symbols.callee(call)
-        if dotted in _CONSUMING or dotted in _PASSING or dotted.startswith(_TRUSTED):
+        if dotted in _ITERATING:
+            iterated = library.iterated(dotted, call)
+            return filter(self._has_rows, iterated) if self._is_kept(call) else ()
+        if dotted in _CONSUMING or dotted.startswith(_TRUSTED):
             return ()
         if dotted:
             return [op for op in given if self._places.has_parameters(op) or self._has_tensors(op)]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.ir import ANY, Kind, Op, definitions
 from torchmend_codemods.analysis.torch_ops import Operation, words
 from torchmend_codemods.analysis.values import (
     NUMBER,
@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.values import (
     TRAITS,
     UNKNOWN,
     Atom,
+    Inside,
     Is,
     Layer,
     Outside,
@@ -34,6 +35,9 @@ COLLECTING = words(
 CHOOSING = words("next max min sum abs")
 PASSING = words("copy.copy copy.deepcopy typing.cast")
 JOINING = words("zip enumerate itertools.chain")
+ITERATING = COLLECTING | JOINING | CHOOSING - {"abs"}
+_MAPPINGS = words("dict collections.OrderedDict")
+_PAIRING = words("zip enumerate items list sorted reversed filter")
 CONTAINER_METHODS = words("items values keys get pop setdefault copy popleft")
 NUMBER_FUNCTIONS = words("len int float bool round isinstance hasattr pow range")
 RECORDS = words(
@@ -56,6 +60,16 @@ _TRAITS_BY_NAME = {
     **dict.fromkeys(("from_numpy", "half", "double", "bfloat16", "frombuffer"), Is.FOREIGN),
 }
 _KEPT_BY_VIEWS = frozenset({Is.INTEGER, Is.INFERENCE})
+
+
+def iterated(dotted: str, call: Op) -> tuple[Op, ...]:
+    """The arguments whose items a function of `ITERATING` takes."""
+    given = call.args[1:]
+    if dotted in ("max", "min") and given[1:]:
+        return ()
+    if dotted in JOINING and dotted != "enumerate":
+        return given
+    return given[-1:] if dotted == "filter" else given[:1]
 
 
 def traits_of_call(name: str, keywords: dict[str, Op], value: Evaluate) -> set[Atom]:
@@ -149,8 +163,10 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         return value(given[-1 if name == "cast" else 0])
     if dotted in COLLECTING:
         found = {atom for key, op in call.keywords.items() for atom in holding(value(op), key)}
-        source = given[-1 if name == "filter" else 0] if given else None
-        return found | holding(item(value(source)) if source else ())
+        for source in iterated(dotted, call):
+            held = item(value(source))
+            found |= holding(_mapped(source, held) if dotted in _MAPPINGS else held)
+        return found | {Is.CONTAINER}
     if dotted in CHOOSING and given:
         items = item(value(given[0])) if name == "next" or len(given) == 1 else value(given[0])
         return {*items, *(atom for op in given[1:] for atom in value(op))}
@@ -161,6 +177,19 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         keys = ["*" if op.name == "*" else str(n) for n, op in enumerate((call, *given))]
         return holding(a for key, c in zip(keys, columns, strict=False) for a in holding(c, key))
     return UNKNOWN
+
+
+def _mapped(source: Op, items: set[Atom]) -> set[Atom]:
+    """The values of `dict(source)`. A mapping has them as its items, and all else has pairs."""
+    made = definitions(source)
+    spelled = {(op.args[0] if op.kind is Kind.CALL else op).name for op in made}
+    if spelled <= {"dict", "OrderedDict", "state_dict"}:
+        return items
+    inner = {atom for atom in items if isinstance(atom, Inside)}
+    found = items - inner - {Is.CONTAINER} | item(inner, "1")
+    is_paired = spelled <= _PAIRING or all(op.method.startswith("named_") for op in made)
+    is_paired = is_paired and all(atom.key != ANY for atom in inner)
+    return found if is_paired or not inner else found | inner | UNKNOWN
 
 
 def _torch_result(dotted: str, name: str, call: Op, value: Evaluate) -> Iterable[Atom]:

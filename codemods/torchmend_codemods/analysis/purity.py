@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.laziness import LISTING, Laziness
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, is_open
@@ -24,7 +25,6 @@ _PLAIN_MODULES = (
     "torch.Size",
     "torch.device",
 )
-_LISTING = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | torch_ops.MODULE_LISTS
 _STATEFUL = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Lambda)
 _KEEPING = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.YIELD, Kind.ENTER, Kind.DEFINE))
 _DATA = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY})
@@ -32,7 +32,7 @@ _DATA = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY})
 
 class Purity:
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self._program, self._laziness = program, Laziness(program)
         self._impure: Solver[Function, bool] = Solver(self._is_impure)
 
     def ops_in(self, node: ast.AST, function: Function) -> Iterator[Op]:
@@ -45,6 +45,11 @@ class Purity:
     def allows_no_grad(self, node: ast.AST, function: Function) -> bool:
         if any(isinstance(part, _STATEFUL) for part in ast.walk(node)):
             return False
+        at = function.body.at
+        for part in ast.walk(node):
+            for loop in getattr(part, "generators", ()):
+                if self._laziness.runs_when_iterated(at[loop.iter], at[part].statement):
+                    return False
         return all(map(self._is_pure, self.ops_in(node, function)))
 
     def allows_inference_mode(self, node: ast.AST, function: Function) -> bool:
@@ -67,14 +72,14 @@ class Purity:
                     return False
         return self.allows_no_grad(node, function)
 
+    def _is_of_tensor(self, attribute: Op) -> bool:
+        name = attribute.name
+        return name in torch_ops.METADATA or name in ("data", "grad") or name in torch_ops.TABLE
+
     def _getters(self, op: Op) -> list[Function]:
         """The properties that reading an attribute may run."""
         program = self._program
-        if (
-            op.name in torch_ops.METADATA
-            or op.name in ("data", "grad")
-            or op.name in torch_ops.TABLE
-        ):
+        if self._is_of_tensor(op):
             return []
         owner = program.local_value(op.args[0])
         classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
@@ -91,11 +96,16 @@ class Purity:
                 is_forwarded = op.function.name == op.name and op.function.has_decorator("property")
                 if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):
                     return False
+            is_field = not self._is_of_tensor(op) and not any(op.calls())
+            if is_field and self._laziness.makes_missing_attribute(op):
+                return False
             return not any(
                 self._impure.ask(getter) or getter.has_decorator("cached_property")
                 for getter in self._getters(op)
             )
         if op.kind is Kind.ITEM:
+            if self._laziness.makes_missing_item(op):
+                return False
             owner = program.local_value(op.args[0])
             found = [
                 m
@@ -104,6 +114,8 @@ class Purity:
                 for m in program.classes.methods(a.cls, "__getitem__")
             ]
             return not any(map(self._impure.ask, found))
+        if op.kind is Kind.ELEMENT:
+            return not self._consumes(op, op.args)
         if op.kind is not Kind.CALL:
             return True
         if operation := program.operation(op):
@@ -114,6 +126,10 @@ class Purity:
         if op.method == "sample":  # A distribution turns autograd off for that itself.
             if program.symbols.callee(identity(op.receiver)).startswith("torch.distributions."):
                 return True
+        if dotted in library.ITERATING and self._consumes(op, library.iterated(dotted, op)):
+            return False
+        if dotted == "numpy.fromiter" or (dotted in library.ITERATING and "key" in op.keywords):
+            return False
         if dotted:
             return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
         if callees := program.callees(op):
@@ -125,10 +141,14 @@ class Purity:
                 )
                 for call in callees
             )
-        is_plain = op.method in _LISTING or op.method in library.CONTAINER_METHODS
+        is_plain = op.method in LISTING or op.method in library.CONTAINER_METHODS
         return is_plain or bool(
             op.method and is_only(program.local_value(op.receiver), _DATA | TENSORS)
         )
+
+    def _consumes(self, op: Op, iterables: Iterable[Op]) -> bool:
+        """Whether it advances something that computes its items on demand."""
+        return any(self._laziness.runs_when_iterated(each, op.statement) for each in iterables)
 
     def _is_impure(self, function: Function) -> Iterable[bool]:
         for op in function.body.ops:

@@ -143,8 +143,10 @@ class Operation(NamedTuple):
     def written(self) -> list[Op]:
         """The operands whose values it changes."""
         found = [self.subject] if self.writes else []
-        if self.name.startswith("embedding") and "max_norm" in self.keywords:
-            found += self.operands[1:2]
+        if self.name.startswith("embedding"):
+            limits = [self.keywords.get("max_norm"), *self.operands[3:4]]
+            if any(limit and limit.literal is not None for limit in limits):
+                found += [*self.operands[1:2], self.keywords.get("weight")]
         return [op for op in (*found, self.keywords.get("out")) if op]
 
     @property

@@ -18,7 +18,10 @@ from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, Method, is_o
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
-_HANDING_ON = torch_ops.words("enumerate zip reversed list tuple min max sum abs")
+_HANDING_ON = torch_ops.words(
+    "enumerate zip reversed list tuple min max sum abs random.choice random.choices random.sample"
+)
+_DRAWING = ("random.rand", "random.uniform", "random.gauss", "random.normal", "numpy.random.rand")
 _ALSO_WRITING = torch_ops.words("backward batch_norm instance_norm numpy register_hook")
 
 
@@ -53,7 +56,7 @@ class Aliases:
             if operation.written or operation.name.endswith("_") or is_unusual:
                 return Does.WRITE
             return Does.ALIAS if operation.aliases else Does.READ
-        if dotted in _LOOKING or dotted.startswith(("math.", "random.", "numpy.random.rand")):
+        if dotted in _LOOKING or dotted.startswith(("math.", *_DRAWING)):
             return Does.READ
         if dotted in _HANDING_ON or op.method == "append":
             return Does.ALIAS
@@ -166,6 +169,9 @@ class Aliases:
             return not {Is.UNKNOWN, Is.ARRAY, *TENSORS}.isdisjoint(program.local_value(op.args[0]))
         if op.kind is Kind.STORE_ATTRIBUTE:
             return op.name in ("data", "requires_grad")
+        if op.kind is Kind.CALL and not program.operation(op):
+            chains = layers.chains(program, self._sizes, op) or []
+            return any(layers.writes_itself(layer) for run in chains for layer in run)
         if op.kind is Kind.ELEMENT:  # A generator may refill what it gave before.
             source = identity(op.args[0])
             is_listed = source.kind is Kind.COLLECT or program.symbols.callee(source) == "range"

@@ -81,7 +81,10 @@ class Evidence:
         if "q" in operation.letters and name not in ("chunk", "split", "unbind"):
             return None  # One of the results may be indices.
         if "e" in operation.letters or name in ("lerp", "outer", "einsum"):
-            return [each for each in operation.inputs if not is_only(known(each), NUMBER)] or None
+            values = {each: known(each) for each in operation.inputs}
+            if any(Is.COMPLEX in value for value in values.values()):
+                return None
+            return [each for each, value in values.items() if not is_only(value, NUMBER)] or None
         return None if name == "type" else list(operation.inputs[:1])
 
     def _only_moves(self, op: Op, operation: torch_ops.Operation) -> bool:

@@ -38,6 +38,11 @@ def name_of(program: Program, built: Op) -> str:
     return name if namespace == "torch.nn" else ""
 
 
+def writes_itself(layer: Layer) -> bool:
+    """Whether a call may change its own tensors: statistics, or rows that exceed `max_norm`."""
+    return any(word in layer.name for word in ("BatchNorm", "InstanceNorm", "Embedding"))
+
+
 def is_fixed_sequence(program: Program, sizes: Sizes, built: Op) -> bool:
     """Whether this builds a `Sequential` to which nothing adds layers."""
     if name_of(program, built) != "Sequential" or program.project.mentioning("add_module"):
@@ -85,6 +90,12 @@ def functions(program: Program, sizes: Sizes, call: Op) -> list[Call] | None:
 
 
 def _callee(program: Program, sizes: Sizes, call: Op) -> Value:
+    value = _declared_callee(program, sizes, call)
+    is_code = all(isinstance(atom, (Function, Method)) for atom in value)
+    return value if is_code or not sizes.surgery.swaps_layers else frozenset()
+
+
+def _declared_callee(program: Program, sizes: Sizes, call: Op) -> Value:
     callee = identity(call.args[0])
     if callee.kind is Kind.ATTRIBUTE and sizes.is_replaced(callee.name):
         return frozenset()

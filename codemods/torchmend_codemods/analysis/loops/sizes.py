@@ -13,6 +13,7 @@ from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import CONVERSIONS, allocation, shape_owner
+from torchmend_codemods.analysis.loops.surgery import Surgery
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
@@ -76,6 +77,7 @@ class Ref(NamedTuple):
 class Sizes:
     def __init__(self, program: Program) -> None:
         self._program = program
+        self.surgery = Surgery(program)
 
     def resolve(self, op: Op, frame: Frame | None = None) -> Ref:
         """Follow arguments, constants, and fields that only a constructor sets, to their source."""
@@ -115,6 +117,8 @@ class Sizes:
         classes = self._program.classes
         stores = classes.stores(cls, name)
         if len(stores) != 1 or stores[0].function.name != "__init__" or stores[0].block.loop:
+            return None
+        if self.surgery.may_swap(stores[0].args[1]):
             return None
         is_shared = all(classes.stores(below, name) == stores for below in classes.subclasses(cls))
         return stores[0] if is_shared and not self.is_replaced(name) else None

@@ -1,0 +1,160 @@
+"""Objects that run code when they are iterated, indexed or read, with no call in sight."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, is_sliced
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, is_open
+
+LISTING = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | torch_ops.MODULE_LISTS
+_VIEWING = LISTING | torch_ops.words("items values keys state_dict split")
+_FINISHED = torch_ops.words("list tuple set frozenset sorted dict collections.OrderedDict range")
+_INERT = TENSORS | {Is.NUMBER, Is.TEXT, Is.ARRAY}
+_FACTORY = re.compile(r"defaultdict\((?!\s*(?:list|dict|set|int|float|str)?\s*\))")
+_IMPORTS_TORCH = re.compile(r"^(?:import|from) torch\b", re.MULTILINE)
+_FALLBACKS = ("__getattr__", "__getattribute__")
+
+
+class Laziness:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def runs_when_iterated(self, iterable: Op, statement: ast.AST) -> bool:
+        """False only where all that it may be is in sight, and holds its items already."""
+        pending = definitions(iterable)
+        for op in pending:
+            sources = self._iterated_sources(op, statement)
+            if sources is None:
+                return True
+            pending += dict.fromkeys(e for s in sources for e in definitions(s) if e not in pending)
+        return False
+
+    def _iterated_sources(self, op: Op, statement: ast.AST) -> list[Op] | None:
+        program = self._program
+        if op.kind is Kind.COLLECT:
+            # The body of a generator is judged with the statement that it stands in.
+            is_pending = isinstance(op.node, ast.GeneratorExp) and op.statement is not statement
+            return None if is_pending else []
+        dotted, value = program.symbols.callee(op), program.local_value(op)
+        if dotted in _FINISHED or op.method in _VIEWING or op.literal is None or is_sliced(op):
+            return []
+        if is_only(value, _INERT) or (op.method and program.operation(op)):
+            return []
+        if any(isinstance(atom, Layer) for atom in value) and Is.UNKNOWN not in value:
+            return []
+        if dotted in library.COLLECTING | library.JOINING and dotted != "filter":
+            return list(op.args[1:])
+        if op.kind is Kind.PARAMETER:
+            given = program.graph.arguments(op)
+            return list(filter(None, given)) if given and all(given) else None
+        if op.kind is Kind.FREE:
+            return list(program.symbols.bindings(op)) or None
+        if op.kind is Kind.ATTRIBUTE and (cls := program.classes.class_of_self(op.args[0])):
+            return [store.args[1] for store in program.classes.stores(cls, op.name)] or None
+        callees = [call.function for call in program.callees(op)]
+        if any(each.is_generator or each.name == "__init__" for each in callees):
+            return None
+        return [leaving.args[0] for each in callees for leaving in each.body.exits] or None
+
+    def makes_missing_item(self, item: Op) -> bool:
+        """Whether indexing may run a factory, as that of a `defaultdict`."""
+        container = item.args[0]
+        if is_sliced(item) or container.name in ("data", "grad") or not self._has_factories:
+            return False
+        value = self._program.known(container)
+        return is_open(value) or any(isinstance(atom, Instance) for atom in value)
+
+    @cached_property
+    def _has_factories(self) -> bool:
+        """Whether the project has a factory that may make a tensor."""
+        project = self._program.project
+        if project.mentioning("__missing__"):
+            return True
+        for file in project.mentioning("defaultdict"):
+            offsets = [match.start() for match in _FACTORY.finditer(file.text)]
+            calls = (call for op in file.named("defaultdict", offsets) for call in op.calls())
+            if not all(self._is_plain_factory(given) for call in calls for given in call.args[1:2]):
+                return True
+        return False
+
+    def _is_plain_factory(self, factory: Op) -> bool:
+        program = self._program
+        if dotted := program.symbols.dotted(factory):
+            return not dotted.startswith("torch.")
+        if program.symbols.callee(factory) == "functools.partial" and factory.args[1:]:
+            return self._is_plain_factory(factory.args[1])
+        value = program.local_value(factory)
+        made = [atom for atom in value if isinstance(atom, Function)]
+        run = [
+            f for each in made if each.is_class for f in program.classes.methods(each, "__init__")
+        ]
+        run += [each for each in made if not each.is_class]
+        return len(made) == len(value) > 0 and not any(
+            self._makes_tensor(op) or self._is_unseen(op) for op in self._run_by(run)
+        )
+
+    def _run_by(self, functions: list[Function]) -> Iterator[Op]:
+        pending = list(functions)
+        for function in pending:
+            for op in function.body.ops:
+                yield op
+                pending += {call.function for call in self._program.callees(op)}.difference(pending)
+
+    def _makes_tensor(self, op: Op) -> bool:
+        if op.kind is not Kind.CALL and op.kind is not Kind.OPERATOR:
+            return False
+        is_torch = self._program.symbols.callee(op).startswith("torch.") or op.name == "matmul"
+        return is_torch or not self._program.local_value(op).isdisjoint(TENSORS)
+
+    def _is_unseen(self, op: Op) -> bool:
+        program = self._program
+        if op.kind is Kind.OPERATOR:
+            return is_open(program.local_value(op))
+        if op.kind is not Kind.CALL or program.callees(op):
+            return False
+        dotted = program.symbols.callee(op)
+        return not dotted or dotted in library.PASSING
+
+    def makes_missing_attribute(self, attribute: Op) -> bool:
+        """Whether reading it may run a `__getattr__` that keeps what it makes."""
+        program = self._program
+        if program.symbols.dotted(attribute):
+            return False
+        owner = program.local_value(attribute.args[0])
+        if is_open(owner) and self._has_tensor_fallbacks:
+            owner = program.known(attribute.args[0])
+            if is_open(owner) and attribute.name not in torch_ops.PARAMETER_NAMES:
+                return True
+        classes = (atom.cls for atom in owner if isinstance(atom, Instance))
+        return any(self._caching_fallbacks(cls) for cls in classes)
+
+    @memo
+    def _caching_fallbacks(self, cls: Function) -> list[Function]:
+        found = (each for name in _FALLBACKS for each in self._program.classes.methods(cls, name))
+        return [method for method in found if any(map(self._may_keep, method.body.ops))]
+
+    @cached_property
+    def _has_tensor_fallbacks(self) -> bool:
+        """Whether a `__getattr__`, in a file that uses torch, computes a tensor and keeps it."""
+        classes = (
+            op.function
+            for name in _FALLBACKS
+            for file in self._program.project.mentioning(name)
+            if f"def {name}(" in file.text and _IMPORTS_TORCH.search(file.text)
+            for op in file.named(name)
+            if op.kind is Kind.DEFINE and op.function.is_class
+        )
+        run = (op for cls in classes for op in self._run_by(self._caching_fallbacks(cls)))
+        return any(map(self._makes_tensor, run))
+
+    def _may_keep(self, op: Op) -> bool:
+        is_store = op.kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE)
+        is_store = is_store or op.method in ("setdefault", "update", "__setattr__")
+        return is_store or any(c.function.name not in _FALLBACKS for c in self._program.callees(op))

@@ -1,0 +1,68 @@
+"""Whether the project replaces layers after their module was built, by a name that is data."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+
+from torchmend_codemods.analysis.ir import ANY, Kind, Op, identity
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.project import Module
+from torchmend_codemods.analysis.values import Instance, Is, Layer, is_open
+
+_SETTERS = ("add_module", "register_module", "setattr")
+_WALKING = ("named_children", "named_modules", "_modules", "get_submodule")
+_BY_KEY = re.compile(
+    r"\._modules(?:\[.*\]\s*=(?!=)|\.update\()|\.set_submodule\(|\] *= *[\w.]+\(.*inplace"
+)
+
+
+class Surgery:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def may_swap(self, stored: Op) -> bool:
+        """Whether it is a layer, and another may take its place."""
+        value = self._program.local_value(stored)
+        return any(map(self._is_layer, value)) and self.swaps_layers
+
+    @cached_property
+    def swaps_layers(self) -> bool:
+        mentioning = self._program.project.mentioning
+        keyed = {f for word in ("_modules", "set_submodule", "inplace") for f in mentioning(word)}
+        if any(_BY_KEY.search(file.text) for file in keyed):
+            return True
+        # Files that walk modules come first: they settle it with the least parsing.
+        files = dict.fromkeys(file for word in (*_WALKING, "torch") for file in mentioning(word))
+        return any(self._sets(file, word) for file in files for word in _SETTERS)
+
+    def _sets(self, file: Module, word: str) -> bool:
+        for function in file.functions_at(file.offsets(word)):
+            walks = any(name in function.body.named for name in _WALKING)
+            for op in function.body.ops:
+                if op.kind is not Kind.STORE_ATTRIBUTE or not _is_by_name(op):
+                    continue
+                if all(map(self._may_be_layer, op.args)) and (walks or not self._builds(op)):
+                    return True
+        return False
+
+    def _builds(self, store: Op) -> bool:
+        """Whether it adds to a module that its function is making."""
+        owner, function = identity(store.args[0]), store.function
+        if owner is function.this:
+            return function.name == "__init__"
+        return self._program.symbols.callee(owner).startswith("torch.nn.")
+
+    def _may_be_layer(self, op: Op) -> bool:
+        value = self._program.local_value(op)
+        return is_open(value) or any(map(self._is_layer, value))
+
+    def _is_layer(self, atom: object) -> bool:
+        if isinstance(atom, Instance):
+            return self._program.classes.is_module(atom.cls)
+        return atom is Is.MODULE or isinstance(atom, Layer)
+
+
+def _is_by_name(store: Op) -> bool:
+    method = getattr(getattr(store.node, "func", None), "attr", "")
+    return method in _SETTERS or (store.name == ANY and not method)
