@@ -178,8 +178,8 @@ class Backward:
         found, classes = [], self._program.classes
         own = {each.module for each in classes.lineage(cls)} if cls else set()
         for file, offsets in classes.mentions(name, cls):
-            is_near = is_loss or not cls or file in own or cls.name in file.text
-            if not is_near and ".backward(" not in file.text:
+            is_near = is_loss or not cls or file in own or file.has(cls.name)
+            if not is_near and not file.has(".backward("):
                 continue
             stores = [at for at in offsets if file.is_stored(at + len(name))]
             for op in file.named(name, [at for at in stores if not file.is_constructing(at)]):
@@ -205,11 +205,23 @@ class Backward:
         )
 
     @cached_property
+    def stashers(self) -> dict[Function, None]:
+        """The functions that stash a graph, or hand one to a function that does."""
+        found: dict[Function, None] = {}
+        for op in self._slice:
+            if op.kind in STORES and self._is_shared(op) and self._keeps_graph(op):
+                found[op.function] = None
+                value = identity(op.args[op.kind is not Kind.STORE_FREE])
+                if value.kind is Kind.PARAMETER:
+                    calls = self._program.graph.callers(op.function, False).calls
+                    found.update(dict.fromkeys(call.op.function for call in calls))
+        return found
+
+    @cached_property
     def stashing(self) -> dict[Op, list[Call]]:
         """The calls that lead to a stash."""
         found: dict[Op, list[Call]] = {}
-        stashes = [op for op in self._slice if op.kind in STORES and self._is_shared(op)]
-        functions = list(dict.fromkeys(op.function for op in stashes if self._keeps_graph(op)))
+        functions = list(self.stashers)
         seen = set(functions)
         for function in functions:
             named = self._program.graph.callers(function, False).calls

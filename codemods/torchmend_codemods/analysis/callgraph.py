@@ -94,14 +94,14 @@ class Call(NamedTuple):
             return self.this
         if self.given is None:
             return None
-        names = self.function.node.args
-        positional = [each.arg for each in (*names.posonlyargs, *names.args)][self.takes_this :]
-        at = positional.index(parameter.name) if parameter.name in positional else len(self.given)
-        spread = next((op for op in self.given[: at + 1] if _is_spread(op)), None)
         for call in (self.op, self.partial):
             if call and parameter.name in call.keywords:
                 return call.keywords[parameter.name]
-        return spread or (self.given[at] if at < len(self.given) else None)
+        at = self.function.positions.get(parameter.name, -1) - self.takes_this
+        for position, op in enumerate(self.given):
+            if position == at or _is_spread(op):
+                return op
+        return None
 
     def parameters(self, argument: Op) -> list[Op]:
         """The parameters that receive an operation's value."""
@@ -341,10 +341,10 @@ class CallGraph:
 
     def _is_concerned(self, file: Module, cls: Function | None, name: str) -> bool:
         """Whether a file's use of a name that torch or Python has too may be about this class."""
-        is_training = name not in _EVERYONES and ".backward(" in file.text
+        is_training = name not in _EVERYONES and file.has(".backward(")
         if is_training or cls is None:
             return is_training
-        return cls.name in file.text or file in self._project.family_files(cls.name)
+        return file in self._project.family_files(cls.name) or file.has(cls.name)
 
     def _may_be_instance(self, op: Op, cls: Function | None, is_everyones: bool) -> bool:
         if self._symbols.callee(op) == "super":

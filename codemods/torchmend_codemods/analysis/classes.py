@@ -142,22 +142,28 @@ class Classes:
 
     def mentions(self, name: str, cls: Function | None) -> Iterator[tuple[Module, list[int]]]:
         """Where the text has `.name` or "name", other than on what cannot be of the class."""
-        for file in self._project.mentioning(name):
-            if offsets := [at for at in file.offsets(name) if self._may_mean(file, at, cls)]:
+        for file, by_owner in self._mentions(name):
+            meant = (found for owner, found in by_owner.items() if self._may_be(owner, file, cls))
+            if offsets := sorted(at for found in meant for at in found):
                 yield file, offsets
 
-    def _may_mean(self, file: Module, at: int, cls: Function | None) -> bool:
-        text, start = file.text, max(at - 60, 0)
-        if text[at - 1] in "\"'":
-            return any(word in text for word in ("getattr", "setattr", "register_"))
-        if text[at - 1] != ".":
-            return False
-        if text.endswith(_ON_SELF, 0, at):
-            return not cls or file in self._project.family_files(cls.name)
-        if _ON_LIBRARY.search(text, start, at):
-            return False
-        owner = _ON_CLASS.search(text, start, at)
-        return not (cls and owner) or self._project.may_inherit(owner[1], cls.name)
+    def _may_be(self, owner: str, file: Module, cls: Function | None) -> bool:
+        if not cls or not owner:
+            return True
+        if owner == "self":
+            return file in self._project.family_files(cls.name)
+        return self._project.may_inherit(owner, cls.name)
+
+    @memo
+    def _mentions(self, name: str) -> list[tuple[Module, dict[str, list[int]]]]:
+        found = []
+        for file in self._project.mentioning(name):
+            by_owner: dict[str, list[int]] = {}
+            for at in file.offsets(name):
+                if (owner := _spelled_owner(file, at)) is not None:
+                    by_owner.setdefault(owner, []).append(at)
+            found += [(file, by_owner)] * bool(by_owner)
+        return found
 
     @memo
     def records_with(self, name: str) -> list[Function]:
@@ -194,3 +200,18 @@ class Classes:
         """Whether instances have a `data` that is not a tensor's."""
         is_own = self.member(cls, "data") or self.stores(cls, "data")
         return bool(is_own) and not self.is_tensor(cls)
+
+
+def _spelled_owner(file: Module, at: int) -> str | None:
+    """What a name is an attribute of: "self", a class, "" for anything, or None for no object."""
+    text, start = file.text, max(at - 60, 0)
+    if text[at - 1] in "\"'":
+        return "" if any(map(file.has, ("getattr", "setattr", "register_"))) else None
+    if text[at - 1] != ".":
+        return None
+    if text.endswith(_ON_SELF, 0, at):
+        return "self"
+    if _ON_LIBRARY.search(text, start, at):
+        return None
+    owner = _ON_CLASS.search(text, start, at)
+    return owner[1] if owner else ""

@@ -55,6 +55,7 @@ class Effects:
         self._program, self._places = program, places
         self._gradients, self._backward = gradients, backward
         self._saves: Solver[Function, Save] = Solver(self._summarise_saves)
+        self._stashes_below: Solver[Function, Op | Place] = Solver(self._find_stashes_below)
         self._writes: Solver[Function, Place] = Solver(self._summarise_writes)
         # What the graphs that outlive a call have saved.
         self.saved_by = self._saves.ask
@@ -62,6 +63,19 @@ class Effects:
 
     def saves(self, op: Op) -> set[Save]:
         """What one operation saves, for a graph that may be needed."""
+        found = self._saves_for_result(op)
+        calls = self._backward.stashing.get(op, ())
+        for call in () if self._program.operations.is_grad_off(op) else calls:
+            for place, stash in self._own_stashes(call.function):
+                mapped = self._places.at_caller(place, call) if place else {Place(op)}
+                found |= {Save(each, stash) for each in mapped}
+            # A stash further down is taken to hold all that the call is given.
+            below = self._stashes_below.ask(call.function)
+            held = [*self._given(op), *(each for each in below if isinstance(each, Place))]
+            found |= {Save(place, each) for each in below if isinstance(each, Op) for place in held}
+        return found
+
+    def _saves_for_result(self, op: Op) -> set[Save]:
         program, places = self._program, self._places
         if op.kind not in _ACTIVE or program.operations.is_grad_off(op):
             return set()
@@ -75,14 +89,56 @@ class Effects:
         # A forward pass is taken to save all of its module, which spares following it.
         is_pass = any(call.function.name == "forward" for call in program.callees(op))
         is_unseen = is_pass or not program.callees(op)
-        callees = program.callees(op) if goes_on and not is_pass else []
-        for call in (*callees, *self._backward.stashing.get(op, ())):
+        for call in program.callees(op) if goes_on and not is_pass else ():
             for place, stash in self.saved_by(call.function):
-                if stash or call in callees:
+                if not stash:
                     mapped = places.at_caller(place, call) if place else {Place(op)}
-                    found |= {Save(each, stash) for each in mapped}
+                    found.update(map(Save, mapped))
         if is_unseen and (goes_on or self._is_caught(op)):
             found |= {Save(place) for place in self._saved_by_unseen(op)}
+        return found
+
+    def _own_stashes(self, function: Function) -> list[Save]:
+        is_possible = function in self._backward.stashers
+        return [save for save in self.saved_by(function) if save.stash] if is_possible else []
+
+    @memo
+    def _given(self, call: Op) -> set[Place]:
+        inputs = (call.receiver if call.method else call.inputs[0], *call.inputs[1:])
+        named = {place for op in inputs for place in self._places.named(op)}
+        return named | {place.plus(ANY) for place in named}
+
+    def _find_stashes_below(self, function: Function) -> set[Op | Place]:
+        """The stashes of its callees that outlive it, and the outer variables that they hold."""
+        found: set[Op | Place] = set()
+        for op, own in self._lasting_stashes(function):
+            below = (self._stashes_below.ask(call.function) for call in self._backward.stashing[op])
+            inner = own.union(*below)
+            if self._freeing_loads(function):
+                inner -= {
+                    each for each in inner if isinstance(each, Op) and self._is_freed(op, each)
+                }
+            found |= inner
+        return found
+
+    @memo
+    def _lasting_stashes(self, function: Function) -> list[tuple[Op, set[Op | Place]]]:
+        """Its stashing calls whose result's graph is not freed, with what each callee stashes itself."""
+        stashing, is_off, found = self._backward.stashing, self._program.operations.is_grad_off, []
+        for op in function.body.ops:
+            if (
+                op in stashing
+                and not is_off(op)
+                and self._kept(op, op).during >> function.body.last
+            ):
+                saves = [each for call in stashing[op] for each in self._own_stashes(call.function)]
+                held = (*(save.place for save in saves if save.place), *self._given(op))
+                outer = {
+                    each.whole
+                    for each in held
+                    if each.root.function is not function and each.outlives(function)
+                }
+                found.append((op, {*outer, *(save.stash for save in saves if save.stash)}))
         return found
 
     @memo
@@ -175,11 +231,12 @@ class Effects:
     def windows(self, op: Op, stash: Op | None) -> list[Window]:
         """When the graph that `op` makes is alive."""
         gradients, function = self._gradients, op.function
-        strong, weak, freeing = [], [], []
+        if stash:
+            return [self._kept(op, stash)]
+        strong, weak, freeing = [], [], self._freeing(op)
         for carrier, user in gradients.carriers(self._result(op)):
             direct, _ = gradients.step(user, carrier)
             sinks = gradients.sinks_through(user, carrier)
-            freeing += [user] * any(map(gradients.frees, direct))
             if backward := next(filter(gradients.is_backward, sinks), None):
                 strong.append((carrier, user, backward, backward in direct))
             others = (sink for sink in sinks if not gradients.is_backward(sink))
@@ -188,24 +245,33 @@ class Effects:
         for carrier, user, backward, closes in strong:
             during = before([user], carrier.bit)
             found.append(Window(during | user.bit * (not closes), user.bit, backward))
-        if not stash and not weak and self._is_caught(op) and not op.users:
+        if not weak and self._is_caught(op) and not op.users:
             passes = [each for each in function.body.ops if gradients.is_backward(each)]
             found += [Window(after(op, bits(passes)) & before([each]), 0, each) for each in passes]
-        if stash:
-            return [self._kept(op, stash, freeing)]
         unfreed = after(op, bits(freeing)) if weak else 0
         for carrier, user, sink in weak:
             during = before([user], carrier.bit) | user.bit
             found.append(Window(during & unfreed & ~bits(freeing), 0, sink))
             is_kept = sink.kind in STORES or sink.kind is Kind.YIELD
             if is_kept and unfreed & user.bit and sink in gradients.step(user, carrier)[0]:
-                found.append(self._kept(user, sink, freeing))
+                found.append(self._kept(op, sink, user))
         return [window for window in found if window.during or window.closing]
 
-    def _kept(self, start: Op, sink: Op, freeing: list[Op]) -> Window:
-        stops = bits(freeing)
-        during = after(start, stops)
-        return Window(during & ~stops, during & stops, sink)
+    @memo
+    def _freeing(self, op: Op) -> list[Op]:
+        """The backward passes that let go of the operation's graph."""
+        gradients = self._gradients
+        return [
+            user
+            for carrier, user in gradients.carriers(self._result(op))
+            if any(map(gradients.frees, gradients.step(user, carrier)[0]))
+        ]
+
+    def _kept(self, op: Op, store: Op, start: Op | None = None) -> Window:
+        """From the operation, or from `start`, until its graph is freed."""
+        stops = bits(self._freeing(op))
+        during = after(start or op, stops)
+        return Window(during & ~stops, during & stops, store)
 
     def is_open(self, window: Window, op: Op, at: Op, is_early: bool) -> bool:
         """Whether the graph that `op` made is still needed when `at` writes.
@@ -248,19 +314,24 @@ class Effects:
 
     def _is_freed(self, op: Op, store: Op) -> bool:
         """Whether the function reads back what it stored, and runs backward on every path."""
-        function, gradients = op.function, self._gradients
-        loads = [
-            each for each in function.body.named.get(store.name, ()) if each.kind is Kind.ATTRIBUTE
-        ]
-        sinks = (sink for load in loads for sink in gradients.sinks(load))
-        stops = bits(sink for sink in sinks if sink.function is function and gradients.frees(sink))
-        return bool(stops) and not after(op, stops) >> function.body.last
+        stops = self._freeing_loads(op.function).get(store.name, 0)
+        return bool(stops) and not after(op, stops) >> op.function.body.last
+
+    @memo
+    def _freeing_loads(self, function: Function) -> dict[str, int]:
+        """By an attribute's name, the function's backward passes that free the graph in it."""
+        gradients, ops, found = self._gradients, function.body.ops, dict[str, int]()
+        passes = set(filter(gradients.frees, ops))
+        for load in ops if passes else ():
+            if load.kind is Kind.ATTRIBUTE and (stops := bits(gradients.sinks(load) & passes)):
+                found[load.name] = found.get(load.name, 0) | stops
+        return found
 
     def _summarise_saves(self, function: Function) -> Iterator[Save]:
         places, body = self._places, function.body
         results = {place for op in body.exits if op.args for place in places.named(op.args[0])}
         for op in self.candidates(function):
-            for place, stash in self.saves(op):
+            for place, stash in self._saves_for_result(op):
                 assert place
                 aliases = {place} if place.outlives(function) else places.aliases(place)
                 outer: list[Place | None] = [
@@ -268,11 +339,7 @@ class Effects:
                 ]
                 outer += [None] * (not results.isdisjoint(aliases))
                 for keeper in self.leaves(op, stash) if outer else ():
-                    # Many stashes times many places would swamp the callers' summaries.
-                    is_far = keeper is not None and keeper.function is not function
-                    yield from (
-                        Save(each and each.whole if is_far else each, keeper) for each in outer
-                    )
+                    yield from (Save(each, keeper) for each in outer)
 
     def writes(self, op: Op) -> set[Place]:
         """What one operation writes, where the version counter sees it today."""

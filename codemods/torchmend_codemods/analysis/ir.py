@@ -203,6 +203,12 @@ class Function:
             return None
         return next(iter(self.body.parameters.values()), None)
 
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        """Of the parameters that can be passed by position."""
+        given = self.node.args
+        return {each.arg: at for at, each in enumerate((*given.posonlyargs, *given.args))}
+
     @property
     def is_generator(self) -> bool:
         return any(op.kind is Kind.YIELD for op in self.body.exits)

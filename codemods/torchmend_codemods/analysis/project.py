@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis.ir import Function, Op
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.documents import read_document
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.repository import project_files
@@ -47,6 +48,7 @@ class Module:
         self.is_readable, self._tally = is_readable, tally
         self.source = Source(text)
         self._error: SourceError | None = None
+        self._around: dict[int, dict[Function, None]] = {}
         self._offsets: dict[str, list[int]] = {}
 
     def __repr__(self) -> str:
@@ -67,6 +69,10 @@ class Module:
             self._error, self.is_readable = error, False
             return Function(self, ast.Module([], []), None)
 
+    def forget_tree(self) -> None:
+        vars(self).pop("top", None)
+        self._around.clear()
+
     def check(self) -> None:
         """Raise the reason why the file cannot be parsed, if it cannot."""
         if self.top and self._error:
@@ -80,6 +86,10 @@ class Module:
             for word, pattern in _DECLARATIONS.items()
         }
 
+    @memo
+    def has(self, text: str) -> bool:
+        return text in self.text
+
     def functions(self) -> Iterator[Function]:
         """All of them, outer ones first."""
         found = [self.top]
@@ -91,11 +101,14 @@ class Module:
         """The functions that may have an operation at one of the offsets, and those around them."""
         found: dict[Function, None] = {}
         for line in sorted({self.source.line_at(offset) for offset in offsets}):
-            around = [self.top]
-            for function in around:
-                found[function] = None
-                around += function.body.defined_at(line)
+            found |= self._around.get(line) or self._functions_around(line)
         return list(found)
+
+    def _functions_around(self, line: int) -> dict[Function, None]:
+        around = [self.top]
+        for function in around:
+            around += function.body.defined_at(line)
+        return self._around.setdefault(line, dict.fromkeys(around))
 
     def offsets(self, word: str, start: int = 0, end: int | None = None) -> list[int]:
         """Where the text has the word, whole, other than in a comment or an example."""
@@ -147,7 +160,15 @@ class Project:
         module = self._opened.get(path)
         if module is None or module.text != text:
             module = self._opened[path] = Module(path, self._name(path), text, self._parsed)
-            for index in ("modules", "_by_word", "_classes", "_folders", "_top_level"):
+            for index in (
+                "modules",
+                "_by_word",
+                "_classes",
+                "_folders",
+                "_top_level",
+                "may_inherit",
+                "subclass_files",
+            ):
                 vars(self).pop(index, None)
             self._located.clear()
             self._families.clear()
@@ -163,7 +184,7 @@ class Project:
     def forget_trees(self) -> None:
         """Only for a caller that drops its analysis too."""
         for module in self._opened.values():
-            vars(module).pop("top", None)
+            module.forget_tree()
         self._parsed.size = 0
 
     def index(self) -> None:
@@ -224,12 +245,14 @@ class Project:
                     subclasses[base].add(name)
         return bases, subclasses, files
 
+    @memo
     def subclass_files(self, name: str) -> list[tuple[str, Module]]:
         """The names and files of what may be subclasses of a class, judged by names alone."""
         _, subclasses, files = self._classes
         names = sorted(_closure({name}, subclasses))
         return [(each, file) for each in names for file in sorted(files.get(each, ()), key=repr)]
 
+    @memo
     def may_inherit(self, name: str, ancestor: str) -> bool:
         """False only for the name of a class that is neither the ancestor nor below it."""
         bases, _, files = self._classes

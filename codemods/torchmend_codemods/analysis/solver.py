@@ -8,6 +8,7 @@ absence of something only if that answer comes from another solver, whose answer
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -38,7 +39,7 @@ class Solver(Generic[Key, Fact]):
         self._final: dict[Key, frozenset[Fact]] = {}
         self._open: dict[Key, _Cell] = {}
         self._running: list[_Cell] = []
-        self._worklist: list[_Cell] = []
+        self._worklist: deque[_Cell] = deque()
 
     def ask(self, key: Key) -> frozenset[Fact]:
         answer = self._final.get(key)
@@ -64,7 +65,7 @@ class Solver(Generic[Key, Fact]):
             if self._run(first) and not self._open:
                 return first.answer
             while self._worklist:
-                cell = self._worklist.pop()
+                cell = self._worklist.popleft()
                 cell.is_queued = False
                 self._run(cell)
             for cell in self._open.values():

@@ -18,6 +18,7 @@ from torchmend_codemods.analysis.solver import Solver
 Symbol = Op | Module | str
 
 _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
+_AS, _WORD = re.compile(r" as (\w+)"), re.compile(r"\w+")
 _STAR = re.compile(r"from [\w.]*?(\w+) import \*")
 _LAST_WORD = re.compile(r"(\w+)\.$")
 _IMPORT = re.compile(r"from +([\w.]+) +import *(?:\([^)]*|(?:[^\n]|\\\r?\n)*)\Z")
@@ -190,10 +191,38 @@ class Symbols:
                 sources += [file] * (file not in sources)
         stems = {source.stem for source in sources}
         for file in mentions:
-            if (file in sources and f"def {name}(" not in file.text) or _may_take(
+            if (file in sources and not file.has(f"def {name}(")) or self._may_take(
                 file, name, stems
             ):
                 found.append(file)
+        return found
+
+    def _may_take(self, file: Module, name: str, stems: set[str]) -> bool:
+        """Whether the file imports the name from a module with such a stem, or reads it off one."""
+        found = self._spelled_sources(file, name)
+        return "" in found or not found.isdisjoint(stems)
+
+    @memo
+    def _spelled_sources(self, file: Module, name: str) -> set[str]:
+        """The last parts of the modules that the text takes the name from; "" for a package."""
+        text, found = file.text, set()
+        for at in file.offsets(name):
+            if text[at - 1] == ".":
+                if owner := _LAST_WORD.search(text, max(at - 80, 0), at):
+                    found |= {owner[1], *self._renamed(file).get(owner[1], ())}
+            elif statement := _IMPORT.match(text, max(text.rfind("from ", 0, at), 0), at):
+                found.add(statement[1].rpartition(".")[2])
+        return found
+
+    @memo
+    def _renamed(self, file: Module) -> dict[str, list[str]]:
+        """For each `x as y`, by y."""
+        found: dict[str, list[str]] = {}
+        for match in _AS.finditer(file.text):
+            for original in _WORD.findall(file.text, max(match.start() - 80, 0), match.start())[
+                -1:
+            ]:
+                found.setdefault(match[1], []).append(original)
         return found
 
     @cached_property
@@ -214,20 +243,6 @@ class Symbols:
 def position(op: Op) -> tuple[str, int, int]:
     """An order that is the same in every run."""
     return op.function.module.name, op.line, op.index
-
-
-def _may_take(file: Module, name: str, stems: set[str]) -> bool:
-    """Whether the file imports the name from a module with such a stem, or reads it off one."""
-    text = file.text
-    for at in file.offsets(name):
-        if text[at - 1] == ".":
-            owner = _LAST_WORD.search(text, max(at - 80, 0), at)
-            if owner and any(stem == owner[1] or f"{stem} as {owner[1]}" in text for stem in stems):
-                return True
-        elif statement := _IMPORT.match(text, max(text.rfind("from ", 0, at), 0), at):
-            if statement[1].endswith(".") or statement[1].rpartition(".")[2] in stems:
-                return True
-    return False
 
 
 def _package(name: str) -> str:
