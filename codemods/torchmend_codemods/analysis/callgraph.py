@@ -98,8 +98,8 @@ class Call(NamedTuple):
             if call and parameter.name in call.keywords:
                 return call.keywords[parameter.name]
         at = self.function.positions.get(parameter.name, -1) - self.takes_this
-        for position, op in enumerate(self.given):
-            if position == at or _is_spread(op):
+        for index, op in enumerate(self.given):
+            if index == at or _is_spread(op):
                 return op
         return None
 

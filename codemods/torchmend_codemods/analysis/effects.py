@@ -85,7 +85,7 @@ class Effects:
             is_saving = "d" in letters and ("s" in letters or "r" in letters) and self.goes_on(op)
             saved = self._saved_operands(op, operation) if operation and is_saving else ()
             return {Save(place) for each in saved for place in places.named(each)}
-        goes_on, found = self.goes_on(op), set()
+        goes_on, found = self.goes_on(op), set[Save]()
         # A forward pass is taken to save all of its module, which spares following it.
         is_pass = any(call.function.name == "forward" for call in program.callees(op))
         is_unseen = is_pass or not program.callees(op)
@@ -123,7 +123,7 @@ class Effects:
 
     @memo
     def _lasting_stashes(self, function: Function) -> list[tuple[Op, set[Op | Place]]]:
-        """Its stashing calls whose result's graph is not freed, with what each callee stashes itself."""
+        """Its stashing calls whose graph is not freed, with what each callee stashes itself."""
         stashing, is_off, found = self._backward.stashing, self._program.operations.is_grad_off, []
         for op in function.body.ops:
             if (
@@ -138,7 +138,8 @@ class Effects:
                     for each in held
                     if each.root.function is not function and each.outlives(function)
                 }
-                found.append((op, {*outer, *(save.stash for save in saves if save.stash)}))
+                stashes = (save.stash for save in saves if save.stash)
+                found.append((op, set[Op | Place](outer).union(stashes)))
         return found
 
     @memo
