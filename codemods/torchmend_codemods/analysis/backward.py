@@ -18,7 +18,7 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
-from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, kinds
+from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, is_only, kinds
 
 _CALLED = ("backward", "manual_backward", "grad")
 _MAY_CARRY = TENSORS - {Is.PARAMETER, Is.BUFFER, Is.GRADIENT} | {Is.UNKNOWN, Is.CONTAINER}
@@ -249,6 +249,8 @@ class Backward:
 
     def _keeps_graph(self, store: Op) -> bool:
         value = store.args[store.kind is not Kind.STORE_FREE]
+        if is_only(self._program.local_value(value), frozenset({Is.PARAMETER})):
+            return False  # A leaf.
         is_registry = value.kind is Kind.PARAMETER and outermost(store.args[0]).kind is Kind.FREE
         given = self._program.graph.arguments(value) if is_registry else ()
         return any(self._gradients.is_graph(op) for op in (value, *given) if op)

@@ -293,7 +293,7 @@ class CallGraph:
         heirs = {name for name, _ in self._project.subclass_files(owner.name)}
         shared = [(n, file) for n, file in self._project.subclass_files(cls.name) if n in heirs]
         return any(
-            method in classes.methods(each, method.name)
+            cls in classes.lineage(each) and method in classes.methods(each, method.name)
             for name, file in shared
             for each in classes.defined(name, file)
         )
