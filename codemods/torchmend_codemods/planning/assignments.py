@@ -176,8 +176,14 @@ def _gathers(facts: Facts, site: Site, written: Obstacle | None) -> bool:
 
 
 def _empties(facts: Facts) -> bool:
-    stores = (site.op for site in facts.sites(Form.ASSIGNMENT))
-    return any(_is_empty(facts, op.args[1]) for op in stores if op.kind is Kind.STORE_ATTRIBUTE)
+    """Whether the file empties a tensor, by assignment or by the `set_` that a fix made of one."""
+    stores = [
+        site.op for site in facts.sites(Form.ASSIGNMENT) if site.op.kind is Kind.STORE_ATTRIBUTE
+    ]
+    calls = [
+        call for member in facts.module.named("set_") for call in member.calls() if call.args[1:]
+    ]
+    return any(_is_empty(facts, op.args[1]) for op in (*stores, *calls))
 
 
 def _is_empty(facts: Facts, value: Op) -> bool:
