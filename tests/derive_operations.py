@@ -29,6 +29,8 @@ BY_HAND = {
     **dict.fromkeys(("new_tensor", "tensor", "linspace", "logspace", "range", "one_hot"), "t"),
     **dict.fromkeys(("new", "new_full", "new_empty_strided"), "tk"),
     **dict.fromkeys(("to_sparse", "to_sparse_coo", "to_sparse_csr"), "tvdk"),
+    **dict.fromkeys(("to_sparse_csc", "to_sparse_bsr", "to_sparse_bsc"), "tvdk"),
+    "sparse_coo_tensor": "tsrd",
     **dict.fromkeys(("resize_", "resize_as_", "set_", "share_memory_"), "tvwk"),
     **dict.fromkeys(("untyped_storage", "storage", "numpy"), "v"),
     "scaled_dot_product_attention": "tsrdk",  # The fused kernels need four dimensions.

@@ -165,18 +165,14 @@ def test_an_initialiser_takes_the_tensor_itself(target):
     assert lines_of(mended)[1:] == [f"nn.init.zeros_({target})"]
 
 
-@pytest.mark.parametrize(("flags", "has_block"), [("", False), ("create_graph=True", True)])
-def test_a_gradient_needs_a_block_only_where_gradients_have_graphs(flags, has_block):
-    mended = mend(f"""
+def test_a_gradient_gets_a_block_as_any_code_may_have_given_it_a_graph():
+    mended = mend("""
     def clear(model):
         for p in model.parameters():
             p.grad.data.zero_()
-
-    def differentiate(loss):
-        loss.backward({flags})
     """)
     assert "p.grad.zero_()" in mended
-    assert ("no_grad" in mended) == has_block
+    assert "no_grad" in mended
 
 
 @pytest.mark.parametrize(

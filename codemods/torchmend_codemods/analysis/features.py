@@ -83,7 +83,8 @@ class Feature(Enum):
         "from_pretrained share_memory share_memory_ spectral_norm weight_norm parametrize "
         "parametrizations vector_to_parameters gradient_as_bucket_view flatten_parameters "
         "FullyShardedDataParallel fully_shard ZeroRedundancyOptimizer swap_tensors data_ptr "
-        "functional_call _weight from_dlpack to_dlpack tie_weights CUDAGraph",
+        "functional_call _weight from_dlpack to_dlpack tie_weights CUDAGraph "
+        "attrgetter methodcaller _parameters _apply",
         "assign mmap prune",
         r"(?:assign|mmap)\s*=\s*(?!False)|utils(?:\.| import )prune",
     )

@@ -6,6 +6,7 @@ may keep an alias of a tensor such as x. Anything unknown defeats the proof.
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -114,7 +115,8 @@ class Holders:
         found: list[tuple[Op, Op]] = []
         for module in self._program.project.modules.values():
             for op in (op for function in module.functions() for op in function.body.ops):
-                if self._converts(op):
+                # What a pattern of `match` captures is not followed.
+                if self._converts(op) or isinstance(op.node, ast.pattern):
                     return None
                 found += [(tensor, op) for tensor in self._shared_by(op)]
             if not module.is_readable:
@@ -157,7 +159,8 @@ class Holders:
                 found += [e for op in operation.aliased for e in definitions(op) if e not in found]
                 continue
             value = leaves(program.value(each))
-            is_unnamed = each.kind is Kind.ATTRIBUTE and Is.UNKNOWN in value
+            is_callback = each.kind is Kind.PARAMETER and isinstance(each.function.node, ast.Lambda)
+            is_unnamed = (each.kind is Kind.ATTRIBUTE or is_callback) and Is.UNKNOWN in value
             if Is.PARAMETER in value or is_unnamed or self._places.has_parameters(each):
                 return True
             if each.kind in (Kind.ITEM, Kind.ELEMENT, Kind.UNPACK):
@@ -246,6 +249,8 @@ class Holders:
     def _is_kept(self, op: Op) -> bool:
         """Whether an alias may outlast the assignment that it was made for, or its statement."""
         if op in op.function.body.variables and not self._feeds_one_assignment(op):
+            return True
+        if any(op in inner.defaults.values() for inner in op.function.body.defined.values()):
             return True
         return any(self._is_kept_by(user, op) for user in op.users)
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, identity
 from torchmend_codemods.analysis.laziness import LISTING, Laziness
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
@@ -27,6 +27,7 @@ _PLAIN_MODULES = (
 )
 _STATEFUL = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Lambda)
 _KEEPING = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.YIELD, Kind.ENTER, Kind.DEFINE))
+_GRAPH_STATE = ("requires_grad", "grad_fn", "is_leaf")
 _DATA = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY})
 
 
@@ -50,7 +51,59 @@ class Purity:
             for loop in getattr(part, "generators", ()):
                 if self._laziness.runs_when_iterated(at[loop.iter], at[part].statement):
                     return False
-        return all(map(self._is_pure, self.ops_in(node, function)))
+        ops = list(self.ops_in(node, function))
+        return all(self._is_pure(op) and not self._shows_mode(op, set(ops)) for op in ops)
+
+    def _shows_mode(self, op: Op, moved: Container[Op]) -> bool:
+        """Whether it changes what outlives the `moved` operations, or asks if they made a graph."""
+        if op.kind is Kind.ATTRIBUTE and op.name in _GRAPH_STATE:
+            made = (Kind.CALL, Kind.OPERATOR, Kind.PARAMETER)
+            return any(each in moved and each.kind in made for each in definitions(op.args[0]))
+        if op.kind is Kind.STORE_ITEM:
+            changed = list(op.args[:1])
+        elif op.method == "setdefault":
+            changed = [op.receiver] if any(each.literal is ... for each in op.args[2:]) else []
+        else:
+            operation = self._program.operation(op)
+            is_recorded = operation and operation.letters != torch_ops.INITIALISER
+            changed = operation.written if operation and is_recorded else []
+        return not all(self._is_scratch(each, moved) for each in changed)
+
+    def _is_scratch(self, changed: Op, moved: Container[Op]) -> bool:
+        """Whether the `moved` operations made it, or it is cut off from autograd."""
+        program, pending = self._program, [(changed, False)]
+        for given, is_item in pending:
+            for op in definitions(given):
+                operation, dotted = program.operation(op), program.symbols.callee(op)
+                if (op.method or op.name) in ("data", "detach") or op.kind is Kind.CONSTANT:
+                    continue
+                if op not in moved:
+                    return False
+                if operation or op.kind in (Kind.STORE_ITEM, Kind.OPERATOR):
+                    sources = operation.aliased if operation else op.args[:1]
+                    onward = [(each, is_item or op.kind is Kind.ITEM) for each in sources]
+                    pending += [each for each in onward if each not in pending]
+                elif not dotted.startswith(_PLAIN_MODULES):
+                    # A new container may hold old objects.
+                    if is_item or not (op.kind is Kind.COLLECT or dotted in ("list", "dict")):
+                        return False
+        return True
+
+    def _runs_special_method(self, op: Op) -> bool:
+        """Whether an operator or a builtin such as `float` runs impure code of an operand."""
+        program = self._program
+        if op.kind is Kind.OPERATOR:
+            name = op.name.removesuffix("_")
+            name = "truediv" if name == "div" else name
+            special = [f"__{side}{name}__" for side in ("", "r", "i")]
+        elif (dotted := program.symbols.callee(op)) in _PLAIN_FUNCTIONS:
+            special = [f"__{dotted}__"]
+        else:
+            return False
+        atoms = (atom for each in op.args for atom in program.local_value(each))
+        classes = [atom.cls for atom in atoms if isinstance(atom, Instance)]
+        methods = (m for c in classes for name in special for m in program.classes.methods(c, name))
+        return any(map(self._impure.ask, methods))
 
     def allows_inference_mode(self, node: ast.AST, function: Function) -> bool:
         """Only names, views and elementwise arithmetic, which involve no cache."""
@@ -116,6 +169,8 @@ class Purity:
             return not any(map(self._impure.ask, found))
         if op.kind is Kind.ELEMENT:
             return not self._consumes(op, op.args)
+        if self._runs_special_method(op):
+            return False
         if op.kind is not Kind.CALL:
             return True
         if operation := program.operation(op):
@@ -151,13 +206,9 @@ class Purity:
         return any(self._laziness.runs_when_iterated(each, op.statement) for each in iterables)
 
     def _is_impure(self, function: Function) -> Iterable[bool]:
+        moved = set(function.body.ops)
         for op in function.body.ops:
-            is_shared = (
-                op.kind is Kind.STORE_ITEM
-                and op.args[0].kind is not Kind.PHI
-                and op.args[0].kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER)
-            )
-            if op.kind in _KEEPING or is_shared or not self._is_pure(op):
+            if op.kind in _KEEPING or not self._is_pure(op) or self._shows_mode(op, moved):
                 return (True,)
         return ()
 

@@ -124,6 +124,14 @@ class Views:
         """Whether a write may drop a hook, as it does on a view."""
         return self._gradients.is_hooked(op) and Is.PARAMETER not in self._program.value(op)
 
+    def is_asked_for(self, view: Op) -> bool:
+        """Whether `autograd.grad` differentiates by it. A write gives it a new node."""
+        for given in (view, *(user for user in view.users if user.kind is Kind.COLLECT)):
+            for call in filter(self._gradients.is_backward, given.users):
+                if given is call.argument(1, "inputs"):
+                    return True
+        return False
+
     def in_callers(self, target: Op, is_repointed: bool) -> Op | None:
         """A caller's view that objects. Any does to `set_`; to a write, a brittle or hooked one."""
         given = _given(self._places.named(target), target.function)

@@ -104,6 +104,9 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     if views.is_hooked(view or target):
         detail = f"if {name} is a view, a write that autograd sees drops its hook"
         return Obstacle(Cause.VIEW, detail)
+    if asked := next(filter(views.is_asked_for, nearby), None):
+        detail = f"the view from {place(asked)} gets no gradient once {name} is written"
+        return Obstacle(Cause.VIEW, detail)
     if view:
         detail = f"autograd refuses the view from {place(view)} once {name} is written"
         return Obstacle(Cause.VIEW, detail)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
@@ -53,21 +52,10 @@ def _rewrite(facts: Facts, site: Site, is_direct: bool) -> Edit:
 
 
 def _needs_block(facts: Facts, site: Site) -> bool:
-    """Not for an initialiser, which turns autograd off itself, nor where nothing requires grad."""
-    program, gradients = facts.program, facts.analysis.gradients
-    operations = [program.operation(step) for step in site.steps]
+    """Not for an initialiser, which turns autograd off itself. Even a gradient may have a graph."""
+    operations = [facts.program.operation(step) for step in site.steps]
     writes = [each for each in operations if each is None or each.written]
-    if all(each and each.letters == torch_ops.INITIALISER for each in writes):
-        return False
-    if program.features.has(Feature.GRADIENT_GRAPHS) or gradients.is_tracked(site.receiver):
-        return True
-    if any(each.receiver.name != "grad" for each in site.operands) or site.receiver.name != "grad":
-        return True
-    given = (op for step in site.steps for op in step.inputs if op not in (site.op, *site.steps))
-    is_number = facts.analysis.dtypes.sources.is_number
-    return any(
-        gradients.is_tracked(op) and not is_number(op) for op in given if not any(op.calls())
-    )
+    return not all(each and each.letters == torch_ops.INITIALISER for each in writes)
 
 
 def _not_in_place(facts: Facts, site: Site) -> Obstacle | None:

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.ir import Kind, Op, definitions
 from torchmend_codemods.analysis.sites import only_user
+from torchmend_codemods.analysis.values import Instance
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Guard, KeepImport, Remove, Replace
 from torchmend_codemods.findings import Finding
@@ -45,6 +46,8 @@ def _finding(facts: Facts, call: Op) -> Finding:
         or call.args[1].literal is None
     ):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
+    elif _is_subclass(facts, call.args[1]):
+        obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns a subclass into a plain tensor")
     else:
         edits.append(_unwrapped(facts, call, flags.get("requires_grad")))
         edits += _without_idle_pairs(facts, call)
@@ -65,6 +68,13 @@ def _finding(facts: Facts, call: Op) -> Finding:
     return reports.finding(
         facts, node, call.statement, message, obstacle, reports.fix(edits, obstacle)
     )
+
+
+def _is_subclass(facts: Facts, tensor: Op) -> bool:
+    program = facts.program
+    classes = (atom.cls for atom in program.local_value(tensor) if isinstance(atom, Instance))
+    is_cast = any(op.method == "as_subclass" for op in definitions(tensor))
+    return is_cast or any(map(program.classes.is_tensor, classes))
 
 
 def _exported(facts: Facts) -> Iterator[str]:

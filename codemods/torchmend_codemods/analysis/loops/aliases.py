@@ -14,7 +14,7 @@ from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, Method, is_only
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, Method, is_only
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
@@ -49,7 +49,9 @@ class Aliases:
             is_in_place = op.name.endswith("_") and not is_only(
                 program.local_value(op.args[0]), NUMBER
             )
-            return Does.WRITE if is_in_place else Does.READ
+            atoms = (atom for each in op.args for atom in program.local_value(each))
+            is_overloaded = any(isinstance(atom, Instance) for atom in atoms)
+            return Does.WRITE if is_in_place or is_overloaded else Does.READ
         if operation:
             is_unusual = operation.letters in (torch_ops.UNKNOWN_FUNCTION, torch_ops.COLLECTIVE)
             is_unusual = is_unusual or operation.name in _ALSO_WRITING or "**" in op.keywords

@@ -156,7 +156,8 @@ class Shapes:
         if self._program.features.has(Feature.FORWARD_HOOKS):
             return Shape()
         built = self._sizes.resolve(call.args[0], frame)
-        if layers.name_of(self._program, built.op) and call.args[1:]:
+        is_layer = layers.name_of(self._program, built.op) and call.args[1:]
+        if is_layer and not self._sizes.surgery.swaps_layers:
             state = call.argument(1, "hx")
             return self._through(built, self.of(call.args[1], frame), state, frame, part)
         callees = layers.functions(self._program, self._sizes, call) or []

@@ -1,4 +1,4 @@
-"""Whether the project replaces layers after their module was built, by a name that is data."""
+"""Whether the project replaces layers, or their weights or code, after they were built."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ _SETTERS = ("add_module", "register_module", "setattr")
 _WALKING = ("named_children", "named_modules", "_modules", "get_submodule")
 _BY_KEY = re.compile(
     r"\._modules(?:\[.*\]\s*=(?!=)|\.update\()|\.set_submodule\(|\] *= *[\w.]+\(.*inplace"
+    r"|\.forward *=(?!=)|(?<!self)\.weight *= *[\w.]*Parameter\("
 )
+_ITEM_STORE = re.compile(r"\] *= *[A-Za-z_]")
 
 
 class Surgery:
@@ -29,12 +31,32 @@ class Surgery:
     @cached_property
     def swaps_layers(self) -> bool:
         mentioning = self._program.project.mentioning
-        keyed = {f for word in ("_modules", "set_submodule", "inplace") for f in mentioning(word)}
+        clues = ("_modules", "set_submodule", "inplace", "forward", "Parameter")
+        keyed = {file for word in clues for file in mentioning(word)}
         if any(_BY_KEY.search(file.text) for file in keyed):
             return True
         # Files that walk modules come first: they settle it with the least parsing.
         files = dict.fromkeys(file for word in (*_WALKING, "torch") for file in mentioning(word))
-        return any(self._sets(file, word) for file in files for word in _SETTERS)
+        is_set = any(self._sets(file, word) for file in files for word in _SETTERS)
+        return is_set or any(map(self._sets_item, files))
+
+    def _sets_item(self, file: Module) -> bool:
+        """Whether it has a `sequence[i] = layer`."""
+        program = self._program
+        for function in file.functions_at(m.start() for m in _ITEM_STORE.finditer(file.text)):
+            walks = any(name in function.body.named for name in _WALKING)
+            for op in function.body.ops:
+                if op.kind is not Kind.STORE_ITEM or not op.args[2:]:
+                    continue
+                parts = op.args[:2]
+                if not all(map(self._may_be_layer, parts)):
+                    continue
+                is_passed = all(each.kind is Kind.PARAMETER for each in parts)
+                value = program.value if is_passed else program.local_value
+                atoms = [atom for each in parts for atom in value(each)]
+                if walks or any(map(self._is_layer, atoms)):
+                    return True
+        return False
 
     def _sets(self, file: Module, word: str) -> bool:
         for function in file.functions_at(file.offsets(word)):
