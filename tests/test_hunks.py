@@ -165,14 +165,21 @@ def test_an_initialiser_takes_the_tensor_itself(target):
     assert lines_of(mended)[1:] == [f"nn.init.zeros_({target})"]
 
 
-def test_a_gradient_gets_a_block_as_any_code_may_have_given_it_a_graph():
-    mended = mend("""
+@pytest.mark.parametrize(
+    ("write", "flags", "has_block"),
+    [("zero_()", "", False), ("zero_()", "create_graph=True", True), ("mul_(2)", "", True)],
+)
+def test_only_clearing_a_plain_gradient_needs_no_block(write, flags, has_block):
+    mended = mend(f"""
     def clear(model):
         for p in model.parameters():
-            p.grad.data.zero_()
+            p.grad.data.{write}
+
+    def differentiate(loss):
+        loss.backward({flags})
     """)
-    assert "p.grad.zero_()" in mended
-    assert "no_grad" in mended
+    assert f"p.grad.{write}" in mended
+    assert ("no_grad" in mended) == has_block
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
@@ -52,9 +53,14 @@ def _rewrite(facts: Facts, site: Site, is_direct: bool) -> Edit:
 
 
 def _needs_block(facts: Facts, site: Site) -> bool:
-    """Not for an initialiser, which turns autograd off itself. Even a gradient may have a graph."""
+    """Not for an initialiser, which turns autograd off itself, nor to clear a plain gradient.
+
+    Any other write to a gradient gets one, as any code may have given the gradient a graph.
+    """
     operations = [facts.program.operation(step) for step in site.steps]
     writes = [each for each in operations if each is None or each.written]
+    if site.receiver.name == "grad" and all(each and each.name == "zero_" for each in writes):
+        return facts.program.features.has(Feature.GRADIENT_GRAPHS)
     return not all(each and each.letters == torch_ops.INITIALISER for each in writes)
 
 
