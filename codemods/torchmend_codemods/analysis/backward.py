@@ -211,8 +211,7 @@ class Backward:
         for op in self._slice:
             if op.kind in STORES and self._is_shared(op) and self._keeps_graph(op):
                 found[op.function] = None
-                value = identity(op.args[op.kind is not Kind.STORE_FREE])
-                if value.kind is Kind.PARAMETER:
+                if identity(op.stored).kind is Kind.PARAMETER:
                     calls = self._program.graph.callers(op.function, False).calls
                     found.update(dict.fromkeys(call.op.function for call in calls))
         return found
@@ -248,7 +247,7 @@ class Backward:
         return not is_item or outermost(store.args[0]).kind in (Kind.ATTRIBUTE, Kind.FREE)
 
     def _keeps_graph(self, store: Op) -> bool:
-        value = store.args[store.kind is not Kind.STORE_FREE]
+        value = store.stored
         if is_only(self._program.local_value(value), frozenset({Is.PARAMETER})):
             return False  # A leaf.
         is_registry = value.kind is Kind.PARAMETER and outermost(store.args[0]).kind is Kind.FREE

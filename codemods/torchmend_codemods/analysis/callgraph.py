@@ -538,7 +538,7 @@ class _Search:
         if kind in _MOVING or (kind is Kind.ITEM and user.args[0] is used):
             return [user]
         if kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE):
-            if user.args[kind is not Kind.STORE_FREE] is not used:
+            if user.stored is not used:
                 return None
             cls = graph._classes.class_of_self(user.args[0])
             nearby = graph._classes.fields(cls, user.name) if cls else []

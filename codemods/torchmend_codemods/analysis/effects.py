@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.backward import Backward
+from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, after, before, bits
@@ -63,19 +64,18 @@ class Effects:
 
     def saves(self, op: Op) -> set[Save]:
         """What one operation saves, for a graph that may be needed."""
-        found = self._saves_for_result(op)
+        found = set(map(Save, self._saved_for_result(op)))
         calls = self._backward.stashing.get(op, ())
         for call in () if self._program.operations.is_grad_off(op) else calls:
             for place, stash in self._own_stashes(call.function):
-                mapped = self._places.at_caller(place, call) if place else {Place(op)}
-                found |= {Save(each, stash) for each in mapped}
+                found |= {Save(each, stash) for each in self._at_caller(place, call)}
             # A stash further down is taken to hold all that the call is given.
             below = self._stashes_below.ask(call.function)
             held = [*self._given(op), *(each for each in below if isinstance(each, Place))]
             found |= {Save(place, each) for each in below if isinstance(each, Op) for place in held}
         return found
 
-    def _saves_for_result(self, op: Op) -> set[Save]:
+    def _saved_for_result(self, op: Op) -> set[Place]:
         program, places = self._program, self._places
         if op.kind not in _ACTIVE or program.operations.is_grad_off(op):
             return set()
@@ -84,19 +84,22 @@ class Effects:
             letters = operation.letters if operation else ""
             is_saving = "d" in letters and ("s" in letters or "r" in letters) and self.goes_on(op)
             saved = self._saved_operands(op, operation) if operation and is_saving else ()
-            return {Save(place) for each in saved for place in places.named(each)}
-        goes_on, found = self.goes_on(op), set[Save]()
+            return {place for each in saved for place in places.named(each)}
+        goes_on, found = self.goes_on(op), set[Place]()
         # A forward pass is taken to save all of its module, which spares following it.
         is_pass = any(call.function.name == "forward" for call in program.callees(op))
         is_unseen = is_pass or not program.callees(op)
         for call in program.callees(op) if goes_on and not is_pass else ():
             for place, stash in self.saved_by(call.function):
                 if not stash:
-                    mapped = places.at_caller(place, call) if place else {Place(op)}
-                    found.update(map(Save, mapped))
+                    found |= self._at_caller(place, call)
         if is_unseen and (goes_on or self._is_caught(op)):
-            found |= {Save(place) for place in self._saved_by_unseen(op)}
+            found.update(self._saved_by_unseen(op))
         return found
+
+    def _at_caller(self, place: Place | None, call: Call) -> set[Place]:
+        """A place of a summary, or its result, in the caller's terms."""
+        return self._places.at_caller(place, call) if place else {Place(call.op)}
 
     def _own_stashes(self, function: Function) -> list[Save]:
         is_possible = function in self._backward.stashers
@@ -332,14 +335,13 @@ class Effects:
         places, body = self._places, function.body
         results = {place for op in body.exits if op.args for place in places.named(op.args[0])}
         for op in self.candidates(function):
-            for place, stash in self._saves_for_result(op):
-                assert place
+            for place in self._saved_for_result(op):
                 aliases = {place} if place.outlives(function) else places.aliases(place)
                 outer: list[Place | None] = [
                     each.coarse for each in aliases if each.outlives(function)
                 ]
                 outer += [None] * (not results.isdisjoint(aliases))
-                for keeper in self.leaves(op, stash) if outer else ():
+                for keeper in self.leaves(op, None) if outer else ():
                     yield from (Save(each, keeper) for each in outer)
 
     def writes(self, op: Op) -> set[Place]:

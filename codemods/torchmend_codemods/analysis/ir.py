@@ -92,6 +92,11 @@ class Op:
         return self.args[0].args[0]
 
     @property
+    def stored(self) -> Op:
+        """For a store of any kind, the value."""
+        return self.args[0 if self.kind is Kind.STORE_FREE else 1]
+
+    @property
     def literal(self) -> object:
         """The constant's value, or `...` for anything else."""
         return self.node.value if self.kind is Kind.CONSTANT else ...

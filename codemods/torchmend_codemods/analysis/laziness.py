@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.gradients import STORES
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, is_sliced
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -155,6 +156,5 @@ class Laziness:
         return any(map(self._makes_tensor, run))
 
     def _may_keep(self, op: Op) -> bool:
-        is_store = op.kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE)
-        is_store = is_store or op.method in ("setdefault", "update", "__setattr__")
+        is_store = op.kind in STORES or op.method in ("setdefault", "update", "__setattr__")
         return is_store or any(c.function.name not in _FALLBACKS for c in self._program.callees(op))
