@@ -23,7 +23,8 @@ NOT_TRIED = re.compile(
 # What the calls cannot show: it takes another device, another dtype, or another library.
 BY_HAND = {
     **dict.fromkeys(("cuda", "xpu", "pin_memory", "type"), "tvdk"),
-    **dict.fromkeys(("as_tensor", "asarray", "from_numpy", "from_dlpack", "frombuffer"), "tvd"),
+    **dict.fromkeys(("as_tensor", "asarray"), "tvd"),
+    **dict.fromkeys(("from_numpy", "from_dlpack", "frombuffer"), "tv"),
     **dict.fromkeys(("half", "bfloat16", "cfloat", "cdouble", "chalf", "as_subclass"), "tvd"),
     **dict.fromkeys(("long", "int", "short", "char", "byte", "bool"), "tv"),
     **dict.fromkeys(("new_tensor", "tensor", "linspace", "logspace", "range", "one_hot"), "t"),
@@ -33,6 +34,7 @@ BY_HAND = {
     "sparse_coo_tensor": "tsrd",
     **dict.fromkeys(("resize_", "resize_as_", "set_", "share_memory_"), "tvwk"),
     **dict.fromkeys(("untyped_storage", "storage", "numpy"), "v"),
+    **dict.fromkeys(("_values", "_indices"), "tv"),
     "scaled_dot_product_attention": "tsrdk",  # The fused kernels need four dimensions.
 }
 
@@ -166,7 +168,7 @@ def derive():
     functions = {name for name in dir(torch) if from_schemas(name)}
     layers = {name for name, value in vars(F).items() if callable(value) and name.islower()}
     functions -= {"random"}  # A module.
-    names = sorted(n for n in methods | functions | layers | set(BY_HAND) if n[0] != "_")
+    names = sorted({n for n in methods | functions | layers if n[0] != "_"} | set(BY_HAND))
     with warnings.catch_warnings(), torch.random.fork_rng():
         warnings.simplefilter("ignore")
         torch.manual_seed(0)

@@ -94,3 +94,13 @@ def test_a_context_reaches_the_functions_below(use, expected):
     code = Analysed(f"import torch\ndef inner(x): outer(x)\ndef outer(x): inner(x)\n{use}")
     graph, inner = code.program.graph, code.function("inner")
     assert {each for each in Context if graph.runs_in(inner, frozenset({each}))} == expected
+
+
+def test_a_file_that_cannot_be_parsed_may_call_by_the_name_that_an_import_gave(tmp_path):
+    neighbours = {
+        "api.py": "from main import decay as shrink",
+        "template.py": "from api import shrink\n{% raw %}",
+    }
+    code = Analysed("def decay(model): pass", tmp_path, neighbours)
+    unreadable = code.program.graph.callers(code.function("decay")).unreadable
+    assert [file.name for file in unreadable] == ["template.py"]

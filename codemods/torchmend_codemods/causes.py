@@ -34,6 +34,11 @@ class Cause(Enum):
         "the backward pass does not need the value that was read",
         "Read a copy with .detach().clone(); today the gradient uses the overwritten values.",
     )
+    VERSION_READ = (
+        "version counter that the code reads",
+        "the code that reads `_version` is meant to see this write",
+        "Accept the fix if a cache that is keyed on the version should be refreshed here.",
+    )
     VIEW = (
         "view that autograd tracks",
         "the view is not used in a graph after the write",

@@ -18,7 +18,7 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
-from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, is_only, kinds
+from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, Layer, is_only, kinds
 
 _CALLED = ("backward", "manual_backward", "grad")
 _MAY_CARRY = TENSORS - {Is.PARAMETER, Is.BUFFER, Is.GRADIENT} | {Is.UNKNOWN, Is.CONTAINER}
@@ -250,6 +250,9 @@ class Backward:
         value = store.stored
         if is_only(self._program.local_value(value), frozenset({Is.PARAMETER})):
             return False  # A leaf.
+        held_in = self._program.local_value(store.args[0]) if store.kind is Kind.STORE_ITEM else ()
+        if any(isinstance(atom, Layer) for atom in held_in):
+            return False  # A `ModuleDict` and its like take only layers and leaves.
         is_registry = value.kind is Kind.PARAMETER and outermost(store.args[0]).kind is Kind.FREE
         given = self._program.graph.arguments(value) if is_registry else ()
         return any(self._gradients.is_graph(op) for op in (value, *given) if op)

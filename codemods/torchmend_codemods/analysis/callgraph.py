@@ -10,7 +10,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from enum import IntEnum, auto
-from functools import cached_property
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, torch_ops
@@ -18,6 +17,7 @@ from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
+from torchmend_codemods.analysis.reflection import Reflection
 from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import Symbols, position
 from torchmend_codemods.analysis.types import Types
@@ -48,7 +48,12 @@ _TRANSFORMS = {
 _HOOKING = re.compile(
     r"register_\w*(?:forward|backward|grad)\w*_hook|register_hook|saved_tensors_hooks"
 )
-_COMPUTED_NAME = re.compile(r"""getattr\([^,\n]+, *f?["'](\w+_)(?:["'] *\+|[{%])""")
+_RENAMING = re.compile(r" as (\w+)")
+# What Lightning, fastai, Composer, MMEngine and torch's pruning call in the middle of a pass.
+_BEFORE_BACKWARD = re.compile(
+    r"(?:on_)?(?:before_(?:backward|loss)|(?:backward|loss)_begin|after_(?:loss|pred|forward))"
+    r"|apply_mask"
+)
 _MOVING = frozenset((Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ENTER))
 _PASSING_ON = library.COLLECTING | library.PASSING | library.JOINING | {"next", "staticmethod"}
 _PASSING_ON |= torch_ops.words("types.MethodType functools.wraps")
@@ -59,8 +64,8 @@ _EVERYONES = (
     | torch_ops.METADATA
     | torch_ops.words("append extend format join split")
 )
-_COMMON = _EVERYONES | {name for name, letters in torch_ops.TABLE.items() if "m" in letters}
-_COMMON |= torch_ops.words(
+COMMON_METHODS = _EVERYONES | {name for name, letters in torch_ops.TABLE.items() if "m" in letters}
+COMMON_METHODS |= torch_ops.words(
     "forward state_dict load_state_dict update copy load save read write close compile generate "
     "encode decode from_pretrained from_config"
 )
@@ -120,6 +125,7 @@ class Callers(NamedTuple):
 class CallGraph:
     def __init__(self, project: Project, symbols: Symbols, classes: Classes, types: Types) -> None:
         self._project, self._symbols, self._classes, self._types = project, symbols, classes, types
+        self._reflection = Reflection(project, symbols)
         self._reaching = Search(self._step_to_context)
         self._returned: Solver[Function, Op] = Solver(self._direct_calls)
 
@@ -209,12 +215,74 @@ class CallGraph:
             search.follow(function.definition, None, False)
         for decorator in function.decorators:
             search.decorate(decorator)
-        candidates = self._project.mentioning(cls.name if cls and name in CONSTRUCTORS else name)
+        if is_followed and not search.calls and not name.startswith("__"):
+            self._by_reflection(function, search)
+            if cls:
+                self._by_library(cls, search)
+        spelled = self._spellings(cls.name if cls and name in CONSTRUCTORS else name)
+        candidates = dict.fromkeys(f for word in spelled for f in self._project.mentioning(word))
         unreadable = [file for file in candidates if not file.is_readable]
         if not cls:
             unreadable = [file for file in unreadable if f"\ndef {name}(" not in file.text]
         calls = sorted(dict.fromkeys(search.calls), key=lambda call: position(call.op))
         return Callers(calls, frozenset(search.contexts), unreadable)
+
+    @memo
+    def _spellings(self, name: str) -> list[str]:
+        """The name, and those that imports give it."""
+        found = [name]
+        for word in found:
+            for file in self._project.mentioning(word):
+                renamings = (
+                    _RENAMING.match(file.text, at + len(word)) for at in file.offsets(word)
+                )
+                found += {each[1] for each in renamings if each}.difference(found)
+        return found
+
+    def _by_library(self, cls: Function, search: _Search) -> None:
+        """A method that nothing calls may be a hook of the library that its class extends."""
+        function, classes = search.function, self._classes
+        if _BEFORE_BACKWARD.fullmatch(function.name):
+            search.contexts.add(Context.PASS)
+        if classes.outside_bases(cls) and not classes.is_module(cls):
+            for member in self._members(cls):
+                if not classes.member(cls, member.name) and not classes.stores(cls, member.name):
+                    calls = member.calls()
+                    search.calls += [Call(op, function, op.receiver, None, True) for op in calls]
+
+    @memo
+    def _members(self, cls: Function) -> list[Op]:
+        """Each attribute that is read on an instance, where it was made or handed to."""
+        # A base of models may have thousands of subclasses, whose files `accesses` covers.
+        family = (cls, *(() if self._classes.is_module(cls) else self._classes.subclasses(cls)))
+        found, reached = [], [op for each in family for op in self._classes.built_by_name(each)]
+        search = _Search(self, cls, False)
+        for instance in reached:
+            for user, used in search.uses(instance):
+                if user.kind is Kind.ATTRIBUTE and user.args[0] is used:
+                    found.append(user)
+                elif user.kind is Kind.CALL and user.args[0] is not used:
+                    calls = self.callees(user, self._types.value(user.args[0]))
+                    reached += [each for call in calls for each in call.parameters(used)]
+                elif user.kind is Kind.RETURN and not user.function.owner:
+                    reached += self.results(user.function)
+        return found
+
+    def _by_reflection(self, function: Function, search: _Search) -> None:
+        """What nothing calls, and strings spell, is what any lookup by a string may find."""
+        reflection, name = self._reflection, function.name
+        parts = ((name[:at], name[at + 1 :]) for at, letter in enumerate(name) if letter == "_")
+        if not any(all(map(reflection.is_named, each)) for each in ((name,), *parts)):
+            return
+        if function.owner:
+            for call, receiver in reflection.method_calls:
+                search.calls.append(Call(call, function, receiver, None, True))
+            for lookup in reflection.called_attributes:
+                if self._may_be_instance(lookup.args[0], function.owner, False):
+                    search.follow(lookup, lookup.args[0], function.this is not None)
+        elif function.outer and function.outer.outer is None:
+            for lookup in reflection.lookups:
+                search.follow(lookup, None, False)
 
     def _heirs(self, cls: Function, function: Function) -> list[Function]:
         """The classes whose instances run this method under its name."""
@@ -232,6 +300,8 @@ class CallGraph:
         for method in cls.body.defined.values():
             if method.has_decorator("classmethod") and method.this:
                 search.follow(method.this, None, False)
+        if is_followed and not search.calls:
+            self._by_reflection(cls, search)
         return [call.op for call in search.calls if call.given is not None]
 
     def _constructions(self, cls: Function, search: _Search) -> None:
@@ -264,11 +334,14 @@ class CallGraph:
                 search.follow_instance(op, kind)
 
     def _by_name(self, cls: Function, name: str, search: _Search) -> None:
-        for prefix, op in self._computed_names:
+        for prefix, op in self._reflection.computed_names:
             if name.startswith(prefix):
                 search.follow(op, op.args[0], True)
         is_property = search.function.has_decorator("property", "cached_property", "setter")
-        for op in self.accesses(name, cls):
+        accesses = self.accesses(name, cls)
+        if name in COMMON_METHODS and name != "forward" and search.is_followed:
+            accesses = [*accesses, *(op for op in self._members(cls) if op.name == name)]
+        for op in accesses:
             if op.kind is Kind.CONSTANT:
                 search.follow_name(op)
             elif is_property:
@@ -298,27 +371,12 @@ class CallGraph:
             for each in classes.defined(name, file)
         )
 
-    @cached_property
-    def _computed_names(self) -> list[tuple[str, Op]]:
-        """Each `getattr(x, "on_" + event)`, with the constant start of its name."""
-        found = []
-        for file in self._project.mentioning("getattr"):
-            for at in file.offsets("getattr"):
-                if match := _COMPUTED_NAME.match(file.text, at):
-                    line, ops = file.source.line_at(at), file.named(ANY, [at])
-                    found += [
-                        (match[1], op)
-                        for op in ops
-                        if op.kind is Kind.ATTRIBUTE and op.line == line
-                    ]
-        return found
-
     @memo
     def accesses(self, name: str, cls: Function | None) -> list[Op]:
         """Reads and stores of an attribute on what may be an instance of `cls`, and its name."""
         found = []
         for file, offsets in self._classes.mentions(name, cls):
-            if name in _COMMON and not self._is_concerned(file, cls, name):
+            if name in COMMON_METHODS and not self._is_concerned(file, cls, name):
                 continue
             # A constructor that calls its own method has no graph yet, and may be one of thousands.
             if cls and file is not cls.module and self._classes.methods(cls, name):
@@ -422,6 +480,9 @@ class _Search:
         for user, used in self._flow(start, kind):
             self._note_instance(user, used, kind)
 
+    def uses(self, instance: Op) -> Iterator[tuple[Op, Op]]:
+        return self._flow(instance, Kind.CALL)
+
     def used_as(self, op: Op, kind: Kind) -> None:
         for user, used in uses(op):
             if user.kind is kind and user.args[0] is used:
@@ -481,6 +542,10 @@ class _Search:
             return
         if _HOOKING.fullmatch(user.args[0].name):
             self.contexts.add(Context.PASS)
+        elif user.method == "callback":
+            for leaving in _exits_of(user.receiver):
+                self.calls.append(Call(leaving, function, this, user.args[2:], takes_this, user))
+            self.calls.append(Call(user, function, this, None, takes_this))
         elif user.method == "apply":
             self.calls.append(Call(user, function, this, (user.receiver,), takes_this))
         elif dotted not in _INSPECTING and not dotted.startswith("torch.nn."):
@@ -515,6 +580,8 @@ class _Search:
         for user, _ in uses(call.op):
             if user.kind in (Kind.ENTER, Kind.EXIT, Kind.ELEMENT) and self.function.is_generator:
                 self.calls.append(call._replace(op=user))
+            elif user.method == "enter_context":
+                self.calls += [call._replace(op=each) for each in _exits_of(user.receiver)]
 
     def _flow(self, start: Op, wanted: Kind) -> Iterator[tuple[Op, Op]]:
         """Each use of the value that does not just pass it on, with the input that holds it."""
@@ -545,7 +612,7 @@ class _Search:
             readers = graph.readers(user) if is_followed else nearby
             return [user] * (kind is Kind.STORE_ITEM) + readers
         if kind is Kind.RETURN or kind is Kind.YIELD:
-            return graph.results(user.function) if is_followed else []
+            return graph.results(user.function) if is_followed else None
         if kind is Kind.ATTRIBUTE and user.args[0] is used:
             is_same = (
                 user.name in library.CONTAINER_METHODS or user.name in torch_ops.GIVES_SAME_MODULE
@@ -573,6 +640,13 @@ def outermost(container: Op) -> Op:
     while container.kind is Kind.ITEM:
         container = identity(container.args[0])
     return container
+
+
+def _exits_of(stack: Op) -> list[Op]:
+    """Where an `ExitStack` is left, and runs what it was given."""
+    entered = identity(stack)
+    users = entered.args[0].users if entered.kind is Kind.ENTER else ()
+    return [user for user in users if user.kind is Kind.EXIT]
 
 
 def _is_spread(op: Op) -> bool:

@@ -98,6 +98,14 @@ class Classes:
         found = (op.function.body.defined.get(op) for op in file.named(name, offsets))
         return [each for each in found if each and each.is_class]
 
+    def built_by_name(self, cls: Function) -> Iterator[Op]:
+        """The calls that spell the class's name."""
+        name = cls.name
+        for file in self._project.mentioning(name):
+            called = (at for at in file.offsets(name) if file.text.startswith("(", at + len(name)))
+            for op in file.named(name, [at for at in called if file.text[at - 6 : at] != "class "]):
+                yield from op.calls() if cls in self._symbols.functions(op) else ()
+
     def are_related(self, first: Function, second: Function) -> bool:
         """Whether one object can be an instance of both."""
         if first in self.lineage(second) or second in self.lineage(first):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -117,6 +118,8 @@ class Construction:
             return not operation.aliases or operation.name in torch_ops.WRAPPERS
         layer = program.symbols.callee(made).rpartition(".")[2]
         if layer in _KNOWN_LAYERS:
+            if self._is_patched(layer):
+                return False
             # An embedding can be handed its weight, or be told to freeze it.
             return layer != "Embedding" or all(name[0].isalpha() for name in made.keywords)
         value = program.local_value(made.args[0])
@@ -125,6 +128,13 @@ class Construction:
             return len(classes) == len(value) and all(map(self._is_undecorated, classes))
         callees = program.callees(made)
         return bool(callees) and all(self._returns_new(call.function, seen) for call in callees)
+
+    @memo
+    def _is_patched(self, layer: str) -> bool:
+        """Whether the project replaces one of torch's layers, or how it is built."""
+        members = "|".join((*_BUILDING, *_REGISTERING, "__new__"))
+        patch = re.compile(rf"\.{layer}(?:\.(?:{members}))? *= |setattr\([\w.]*\b{layer},")
+        return any(patch.search(file.text) for file in self._program.project.mentioning(layer))
 
     def _is_undecorated(self, function: Function) -> bool:
         """Whether its decorators, if any, hand it back as it is."""
@@ -300,7 +310,9 @@ class Construction:
         is_plain = all(
             name.startswith(("torch.nn.", "abc.")) for name in classes.outside_bases(cls)
         )
-        return set(found) if is_plain else None
+        layers = (name.rpartition(".")[2] for name in classes.outside_bases(cls))
+        is_patched = any(map(self._is_patched, _KNOWN_LAYERS.intersection(layers)))
+        return set(found) if is_plain and not is_patched else None
 
     def slot(self, target: Op) -> Slot | None:
         """How every module that this may be keeps the tensor, if they agree."""

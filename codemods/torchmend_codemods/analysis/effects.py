@@ -15,7 +15,7 @@ from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, after, before, bits
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, after, before, bits, identity
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Place, Places
 from torchmend_codemods.analysis.program import Program
@@ -31,6 +31,8 @@ _NO_FORWARD = (
     | torch_ops.words("append extend insert update step format join split __init__ backward")
 )
 _INERT = ("torch.nn.", "torch.optim.", "torch.utils.data", "torch.cuda.", "numpy.", "tqdm")
+_RENORMING = Layer("Embedding", is_varied=True)
+_RESETTING = torch_ops.words("step load_state_dict reset_parameters reset_running_stats")
 _ACTIVE = frozenset((Kind.CALL, Kind.OPERATOR, Kind.ITEM, Kind.STORE_ITEM))
 
 
@@ -209,6 +211,8 @@ class Effects:
         name = callee.name.rpartition(".")[2] if not dotted else dotted.rpartition(".")[2]
         if not call.method and not call.inputs[1:]:
             return  # A closure that takes nothing is no model, and reveals none.
+        if callee.name == "__class__" or program.symbols.callee(identity(callee)) == "type":
+            return  # It builds another object of that class.
         value = program.local_value(callee)
         is_layer = any(isinstance(atom, (Layer, Instance)) for atom in value)
         is_builtin = dotted and "." not in dotted and dotted != "map"
@@ -220,7 +224,8 @@ class Effects:
             return
         is_method = call.method and not is_layer and not self._is_child(callee)
         modules = [] if dotted else [call.receiver if is_method else callee]
-        modules += call.inputs[1:] if name in _RUNNING_MODULES or is_explicit else ()
+        is_running = name in _RUNNING_MODULES or is_explicit
+        modules += [op for op in call.inputs[1:] if is_running or self._gradients.is_run(op, call)]
         yield from (place.plus(ANY) for module in modules for place in named(module))
         yield from (place for given in call.inputs[1:] for place in named(given))
         if not all(isinstance(a, Layer) and a.name in torch_ops.PLAIN_LAYERS for a in value):
@@ -293,6 +298,8 @@ class Effects:
             for end in ends
             if gradients.frees(end)
             for each in self._backward.runs(at.function, end)
+            # A step of a schedule may be any of its functions.
+            if each.kind is not Kind.CALL or each.method or len(self._program.callees(each)) < 2
         )
         is_reached = after(op, stops) & at.bit and (is_early or not stops & at.bit)
         return bool(ends and is_reached)
@@ -354,8 +361,10 @@ class Effects:
         for call in program.callees(op):
             for place in self.written_by(call.function):
                 found |= self._places.at_caller(place, call)
-        if op.method in ("step", "load_state_dict") and not program.callees(op):
+        if op.method in _RESETTING and not program.callees(op):
             found |= {place.plus(ANY) for place in named(op.receiver)}
+        if op.kind is Kind.CALL and _RENORMING in program.local_value(op.args[0]):
+            found |= {place.plus("weight") for place in named(op.args[0])}
         return found
 
     def targets(self, op: Op) -> list[Op]:
@@ -372,9 +381,8 @@ class Effects:
     def _works_in_place(self, layer: Op) -> bool:
         value: Value = self._program.local_value(layer)
         atoms = (atom.atom if isinstance(atom, Inside) else atom for atom in value)
-        if any(
-            isinstance(atom, Layer) and atom.is_varied and "Loss" not in atom.name for atom in atoms
-        ):
+        varied = (atom for atom in atoms if isinstance(atom, Layer) and atom.is_varied)
+        if any("Loss" not in atom.name and atom != _RENORMING for atom in varied):
             return True
         is_activation = Is.UNKNOWN in value and layer.name not in torch_ops.TABLE
         is_activation = is_activation or any(

@@ -40,6 +40,7 @@ OPERATORS: dict[type, str] = {
     ast.GtE: "ge",
 }
 _REGISTERING = ("register_buffer", "register_parameter", "add_module", "register_module")
+_REGISTERED = ("name", "param", "parameter", "tensor", "module")
 _SEQUENCES = (ast.Tuple, ast.List)
 
 
@@ -89,6 +90,9 @@ class Expressions(Builder):
         callee = self.value(node.func)
         given = [self.value(argument) for argument in node.args]
         name = callee.name
+        is_lookup = name == "__getattr__" and callee.kind is Kind.ATTRIBUTE and len(given) == 1
+        if is_lookup and callee.args[0].kind is not Kind.CALL:
+            return self.emit(Kind.ATTRIBUTE, node, ANY, (callee.args[0], given[0]))
         if callee.kind is Kind.FREE and name == "getattr" and len(given) > 1:
             spelled = given[1].name if given[1].kind is Kind.CONSTANT else ""
             found = self.emit(
@@ -99,9 +103,11 @@ class Expressions(Builder):
             return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[1]), (given[0], given[2]))
         keywords = {each.arg or "**": self.value(each.value) for each in node.keywords}
         is_method = callee.kind is Kind.ATTRIBUTE and isinstance(node.func, ast.Attribute)
-        if is_method and name in _REGISTERING and len(given) > 1:
-            stored = callee.args[0], given[1]
-            return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[0]), stored)
+        if is_method and name in _REGISTERING:
+            named = [keywords[each] for each in _REGISTERED if each in keywords]
+            if len(pair := [*given, *named]) > 1:
+                stored = callee.args[0], pair[1]
+                return self.emit(Kind.STORE_ATTRIBUTE, node, _key(pair[0]), stored)
         call = self.emit(Kind.CALL, node, "", (callee, *given))
         if keywords:
             self.add_keywords(call, keywords)

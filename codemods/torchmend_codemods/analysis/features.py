@@ -19,8 +19,10 @@ class Feature(Enum):
     OTHER_FLOATS = (
         "bfloat16 float16 HalfTensor DoubleTensor BFloat16Tensor set_default_dtype torch_dtype "
         "set_default_tensor_type grad_dtype float8_e4m3fn float8_e5m2",
-        "half double float64 getattr",
-        r"\.(?:half|double)\(|(?:torch|th)\.(?:half|double|float64)\b|getattr\(\s*torch\s*,",
+        "half double float64 getattr dtype",
+        r"\.(?:half|double)\(|(?:torch|th)\.(?:half|double|float64)\b|getattr\(\s*torch\s*,"
+        # As a statement, this converts a module.
+        r"|\n[ \t]*[\w.]+\.(?:to|type)\([^\n]*dtype\)\s*\n",
     )
     DEVICES = (
         "cuda xpu mps npu xla set_default_device device_map Accelerator lightning "
@@ -31,7 +33,8 @@ class Feature(Enum):
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (
         "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT "
-        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray",
+        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray "
+        "stft fft",
         "t T",
         r"\.(?:t\(|T\b)",
     )

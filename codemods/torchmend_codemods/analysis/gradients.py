@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.callgraph import outermost
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, uses
+from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, identity, uses
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.values import TENSORS, Inside, Is, is_only
@@ -205,7 +205,19 @@ class Gradients:
             and names.suggests_model(names.name_of(callee))
         )
         is_given = any(map(self.is_tensor, op.inputs[1:])) and not program.symbols.callee(op)
-        return bool(is_run or is_given)
+        return bool(is_run or is_given) or any(self.is_run(each, op) for each in op.inputs[1:])
+
+    def is_run(self, argument: Op, call: Op) -> bool:
+        """Whether a model may go to a function that was passed in, as to a loop or a decorator."""
+        callee, name = identity(call.args[0]), names.name_of(argument)
+        if callee.kind is Kind.FREE:
+            bound = self._program.symbols.bindings(callee)
+            is_wrapped = any(
+                op.kind is Kind.PARAMETER and op is not op.function.this for op in bound
+            )
+            return is_wrapped and (argument.kind is Kind.PARAMETER or argument.name == "*")
+        is_passed = callee.kind is Kind.PARAMETER and callee is not callee.function.this
+        return is_passed and names.suggests_model(name) and not names.suggests_tensor(name)
 
     def _stored(self, store: Op, container: Op) -> tuple[set[Op], list[Op]]:
         whole = self.base(outermost(container))

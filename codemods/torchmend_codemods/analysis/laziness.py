@@ -20,7 +20,9 @@ _FINISHED = torch_ops.words("list tuple set frozenset sorted dict collections.Or
 _INERT = TENSORS | {Is.NUMBER, Is.TEXT, Is.ARRAY}
 _FACTORY = re.compile(r"defaultdict\((?!\s*(?:list|dict|set|int|float|str)?\s*\))")
 _IMPORTS_TORCH = re.compile(r"^(?:import|from) torch\b", re.MULTILINE)
-_FALLBACKS = ("__getattr__", "__getattribute__")
+# A method's text, up to where it stores on `self` or calls one of its methods.
+_KEEPS = re.compile(r"(?<=def )(?s:(?!def ).)*?(?:self\.[^\n(]*= |self\.\w+\(|setattr|setdefault)")
+FALLBACKS = ("__getattr__", "__getattribute__")
 
 
 class Laziness:
@@ -123,38 +125,40 @@ class Laziness:
         dotted = program.symbols.callee(op)
         return not dotted or dotted in library.PASSING
 
-    def makes_missing_attribute(self, attribute: Op) -> bool:
-        """Whether reading it may run a `__getattr__` that keeps what it makes."""
+    def may_cache(self, op: Op, methods: tuple[str, ...]) -> bool:
+        """Whether an attribute, item or operator may run a special method that keeps a value."""
         program = self._program
-        if program.symbols.dotted(attribute):
-            return False
-        owner = program.local_value(attribute.args[0])
-        if is_open(owner) and self._has_tensor_fallbacks:
-            owner = program.known(attribute.args[0])
-            if is_open(owner) and attribute.name not in torch_ops.PARAMETER_NAMES:
+        for operand in op.args[: 1 + (op.kind is Kind.OPERATOR)]:
+            value = program.local_value(operand)
+            if is_open(value) and any(map(self._caches_tensor, methods)):
+                value = program.known(operand)
+                if is_open(value) and op.name not in torch_ops.PARAMETER_NAMES:
+                    return True
+            classes = (atom.cls for atom in value if isinstance(atom, Instance))
+            if any(self._caching(cls, name) for cls in classes for name in methods):
                 return True
-        classes = (atom.cls for atom in owner if isinstance(atom, Instance))
-        return any(self._caching_fallbacks(cls) for cls in classes)
+        return False
 
     @memo
-    def _caching_fallbacks(self, cls: Function) -> list[Function]:
-        found = (each for name in _FALLBACKS for each in self._program.classes.methods(cls, name))
+    def _caching(self, cls: Function, name: str) -> list[Function]:
+        found = self._program.classes.methods(cls, name)
         return [method for method in found if any(map(self._may_keep, method.body.ops))]
 
-    @cached_property
-    def _has_tensor_fallbacks(self) -> bool:
-        """Whether a `__getattr__`, in a file that uses torch, computes a tensor and keeps it."""
+    @memo
+    def _caches_tensor(self, name: str) -> bool:
+        """Whether a special method of that name, other than a dataset's, keeps a new tensor."""
         classes = (
             op.function
-            for name in _FALLBACKS
             for file in self._program.project.mentioning(name)
-            if f"def {name}(" in file.text and _IMPORTS_TORCH.search(file.text)
-            for op in file.named(name)
-            if op.kind is Kind.DEFINE and op.function.is_class
+            if _IMPORTS_TORCH.search(file.text)
+            for op in file.named(
+                name, [at for at in file.offsets(name) if _KEEPS.match(file.text, at)]
+            )
+            if op.kind is Kind.DEFINE and op.function.is_class and "Dataset" not in op.function.name
         )
-        run = (op for cls in classes for op in self._run_by(self._caching_fallbacks(cls)))
+        run = (op for cls in classes for op in self._run_by(self._caching(cls, name)))
         return any(map(self._makes_tensor, run))
 
     def _may_keep(self, op: Op) -> bool:
         is_store = op.kind in STORES or op.method in ("setdefault", "update", "__setattr__")
-        return is_store or any(c.function.name not in _FALLBACKS for c in self._program.callees(op))
+        return is_store or any(c.function.name not in FALLBACKS for c in self._program.callees(op))

@@ -22,6 +22,7 @@ from torchmend_codemods.analysis.values import (
     arithmetic,
     holding,
     item,
+    leaves,
 )
 
 Evaluate = Callable[[Op], Value]
@@ -49,7 +50,8 @@ _ON_NUMBERS = words(
 )
 _INTEGER_DTYPE = re.compile(r"torch\.(?:u?int\d*|long|short|bool|.*(?:Long|Int|Byte|Bool)Tensor)")
 _INTEGER_RESULTS = torch_ops.COMPARISONS | words(
-    "long int short char byte bool argmax argmin argsort randint randperm arange nonzero"
+    "long int short char byte bool argmax argmin argsort randint randperm arange nonzero "
+    "bincount argwhere bucketize count_nonzero multinomial one_hot searchsorted isin any all"
 )
 _TRAITS_BY_NAME = {
     **dict.fromkeys(("UninitializedParameter", "UninitializedBuffer"), Is.LAZY),
@@ -120,7 +122,7 @@ def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
         found |= set() if "dtype" in operation.keywords else {Is.INTEGER}
     if (
         name in ("tensor", "as_tensor")
-        and Is.ARRAY in subject
+        and Is.ARRAY in leaves(subject)
         and "dtype" not in operation.keywords
     ):
         found.add(Is.FOREIGN)
@@ -162,7 +164,8 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
     if dotted in PASSING and given:
         return value(given[-1 if name == "cast" else 0])
     if dotted in COLLECTING:
-        found = {atom for key, op in call.keywords.items() for atom in holding(value(op), key)}
+        keyed = call.keywords.items() if dotted in _MAPPINGS else ()
+        found = {atom for key, op in keyed for atom in holding(value(op), key)}
         for source in iterated(dotted, call):
             held = item(value(source))
             found |= holding(_mapped(source, held) if dotted in _MAPPINGS else held)
@@ -226,6 +229,9 @@ def _is_varied(layer: str, call: Op) -> bool:
     if layer.endswith("Loss"):
         flags = [call.keywords.get(name) for name in ("reduction", "reduce", "**")]
         return any(flag and flag.literal not in ("mean", "sum", True) for flag in flags)
+    if layer == "Embedding":
+        limit = call.argument(3, "max_norm")
+        return limit is not None and limit.literal is not None
     takes_number = layer in ("LeakyReLU", "ELU", "CELU") or "Dropout" in layer
     flags = [call.keywords.get("inplace"), *call.args[1 + takes_number :][-1:]]
     is_possible = bool(re.search("(?<!P)[RE]e?LU|SiLU|Dropout|Hard|Mish|Threshold", layer))

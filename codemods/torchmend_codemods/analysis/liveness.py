@@ -6,12 +6,14 @@ write and goes up through all callers, until the tensor is one that a function h
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterable
 from enum import IntEnum, auto
+from functools import cached_property
 from typing import NamedTuple
 
-from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.callgraph import Context, outermost
 from torchmend_codemods.analysis.effects import Effects, Window
@@ -24,9 +26,10 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS
+from torchmend_codemods.analysis.values import TENSORS, Is
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM))
+_VERSION = re.compile(r"(?<!self)\._version\b(?! import)")
 _GIVEN = frozenset((Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
 
 
@@ -85,6 +88,28 @@ class Liveness:
         return self._from_write.nearest(
             *((op, each, False) for each in named if not each.is_gradient)
         )
+
+    def version_reader(self, target: Op) -> Op | None:
+        """Where the file, or a class that it names, reads the version counter of such a tensor."""
+        file, value = target.function.module, self._program.local_value
+        for reader in self._version_readers:
+            read, cls = reader.args[0], reader.function.owner
+            if reader.function.module is file or (cls and file.has(cls.name)):
+                is_listed = target.kind is not Kind.ATTRIBUTE and Is.PARAMETER in value(read)
+                if names.name_of(read) == names.name_of(target) or (
+                    is_listed and Is.PARAMETER in value(target)
+                ):
+                    return reader
+        return None
+
+    @cached_property
+    def _version_readers(self) -> list[Op]:
+        return [
+            op
+            for file in self._program.project.mentioning("_version")
+            for op in file.named("_version", (m.start() for m in _VERSION.finditer(file.text)))
+            if op.kind is Kind.ATTRIBUTE and self._gradients.is_tensor(op.args[0])
+        ]
 
     def _gradient_graph(self, write: Op) -> Op | None:
         """An earlier backward pass of the function that gave the gradients a graph of their own."""

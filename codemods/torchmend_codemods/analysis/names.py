@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchmend_codemods.analysis.ir import Kind, Op, identity
+from torchmend_codemods.analysis.ir import ANY, Kind, Op, identity
 
 _TENSOR = re.compile(
     r"(?:.*_)?(?:p|w|(?<=_)b|param(?:eter)?|weight|bias|grad(?:ient)?|tensor|loss|logits?|l?probs?|hidden"
@@ -34,7 +34,8 @@ _ELSEWHERE = re.compile(r"offload|reload|cpu|pin(?:ned)?_|host|fp16|fp32|half", 
 def name_of(op: Op) -> str:
     """The attribute or key that an expression ends in, or its variable, or else what it calls."""
     op = identity(op)
-    if op.kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER, Kind.CONSTANT):
+    is_computed = op.kind is Kind.ATTRIBUTE and op.name == ANY
+    if op.kind in (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER, Kind.CONSTANT) and not is_computed:
         return op.name
     if op.kind is Kind.ITEM and op.name.isidentifier():
         return op.name

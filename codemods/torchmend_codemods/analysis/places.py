@@ -295,6 +295,8 @@ class Places:
         # An object that something unseen made may hold whatever that was given.
         is_layer = any(not isinstance(a, Is) for a in self._program.local_value(call.args[0]))
         given = [*call.inputs[1:], *([call.receiver] if call.method and not is_layer else [])]
+        if self._program.symbols.callee(call).endswith("Loss"):
+            yield from (each for op in given for each in self.named(op))  # As class weights.
         for held in (each for op in filter(self.has_parameters, given) for each in self.named(op)):
             yield held.plus(ANY, GRAD) if place.is_gradient else held.plus(ANY)
             yield from [held] * (path[0] == "param_groups" or path == (ANY,))

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, identity
-from torchmend_codemods.analysis.laziness import LISTING, Laziness
+from torchmend_codemods.analysis.laziness import FALLBACKS, LISTING, Laziness
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, is_open
@@ -96,6 +96,8 @@ class Purity:
             name = op.name.removesuffix("_")
             name = "truediv" if name == "div" else name
             special = [f"__{side}{name}__" for side in ("", "r", "i")]
+            if self._laziness.may_cache(op, tuple(special)):
+                return True
         elif (dotted := program.symbols.callee(op)) in _PLAIN_FUNCTIONS:
             special = [f"__{dotted}__"]
         else:
@@ -150,14 +152,17 @@ class Purity:
                 if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):
                     return False
             is_field = not self._is_of_tensor(op) and not any(op.calls())
-            if is_field and self._laziness.makes_missing_attribute(op):
+            is_field = is_field and not program.symbols.dotted(op)
+            if is_field and self._laziness.may_cache(op, FALLBACKS):
                 return False
             return not any(
                 self._impure.ask(getter) or getter.has_decorator("cached_property")
                 for getter in self._getters(op)
             )
         if op.kind is Kind.ITEM:
-            if self._laziness.makes_missing_item(op):
+            if self._laziness.makes_missing_item(op) or self._laziness.may_cache(
+                op, ("__getitem__",)
+            ):
                 return False
             owner = program.local_value(op.args[0])
             found = [

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.callgraph import COMMON_METHODS
 from torchmend_codemods.analysis.ir import ANY, Function, Key, Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_open, item
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Value, is_open, item
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
@@ -103,16 +105,32 @@ class Receivers:
         return classes.has_data(cls) or bool(is_open_ended)
 
     def _by_attribute_name(self, op: Op) -> Value:
-        """What the project stores under the name of an attribute whose object is unknown."""
+        """What the project keeps under an attribute's or a method's name, on an unknown object."""
         op, depth = identity(op), 0
         while op.kind in (Kind.ITEM, Kind.ELEMENT):
             op, depth = identity(op.args[0]), depth + 1
-        if op.kind is not Kind.ATTRIBUTE or op.name == ANY or op.name in torch_ops.PARAMETER_NAMES:
+        if op.method and not self._program.callees(op) and op.method not in COMMON_METHODS:
+            value = self._returned_as(op.method)
+        elif op.kind is Kind.ATTRIBUTE and op.name not in (ANY, *torch_ops.PARAMETER_NAMES):
+            classes = self._program.classes
+            value = self._stored_as(op.name, own := classes.class_of_self(op.args[0]))
+            for cls in () if own else classes.with_property(op.name):
+                value |= self._results(classes.methods(cls, op.name))
+        else:
             return frozenset()
-        value = self._stored_as(op.name, self._program.classes.class_of_self(op.args[0]))
         for _ in range(depth):
             value = frozenset(item(value))
         return value
+
+    @memo
+    def _returned_as(self, name: str) -> Value:
+        files = (f for f in self._program.project.mentioning(name) if f.has(f"def {name}("))
+        defined = (op for file in files for op in file.named(name) if op.kind is Kind.DEFINE)
+        return self._results(op.function.body.defined[op] for op in defined if op.function.is_class)
+
+    def _results(self, functions: Iterable[Function]) -> Value:
+        exits = (op for each in functions for op in each.body.exits if op.kind is Kind.RETURN)
+        return frozenset().union(*(self._program.local_value(op.args[0]) for op in exits))
 
     @memo
     def _stored_as(self, name: str, cls: Function | None) -> Value:
@@ -123,7 +141,11 @@ class Receivers:
             stores = [at for at in offsets if file.is_stored(at + len(name))]
             # The text says enough of what torch.nn builds, and thousands of layers may do that.
             plain = {at: m[1] for at in stores if (m := _BUILT.match(text, at + len(name)))}
-            found += [frozenset({Is.PARAMETER}) for built in plain.values() if built == "Parameter"]
+            found += [
+                frozenset({Is.PARAMETER if built == "Parameter" else Layer(built)})
+                for built in plain.values()
+                if built.startswith("Parameter")
+            ]
             for op in file.named(name, set(stores).difference(plain)):
                 if op.kind is Kind.STORE_ATTRIBUTE:
                     found.append(program.local_value(op.args[1]))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, uses
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
@@ -117,7 +117,8 @@ class Types:
                 (key if len(op.keywords) < 12 else ANY, part) for key, part in op.keywords.items()
             ]
             pairs = (*zip(keys, op.args, strict=True), *keyed)
-            return {Is.CONTAINER}.union(*(holding(value(part), key) for key, part in pairs))
+            found = holding(UNKNOWN if self._is_filled_elsewhere(op) else ())
+            return found.union(*(holding(value(part), key) for key, part in pairs))
         if kind is Kind.STORE_ITEM:
             return value(op.args[0]) | self._stored_item(op, value(op.args[0]))
         if kind is Kind.DEFINE:
@@ -130,6 +131,17 @@ class Types:
         """False for a number or a text, and for a new tensor: only its traits could change."""
         value = self._local.value(op)
         return not is_only(value, _SETTLED)
+
+    def _is_filled_elsewhere(self, display: Op) -> bool:
+        """Whether another function or file may add to a list or dict, as to a registry."""
+        if display.name == "tuple" or display not in display.function.body.variables:
+            return False
+        for user, used in (use for load in self._symbols.loads(display) for use in uses(load)):
+            is_stored = user.kind is Kind.STORE_ITEM and user.args[0] is used
+            is_handed = user.kind is Kind.CALL and not self._symbols.callee(user)
+            if is_stored or is_handed or user.name in ("update", "setdefault", "add"):
+                return True
+        return False
 
     def _stored_item(self, store: Op, container: Value) -> set[Atom]:
         is_container = Is.CONTAINER in container or Is.UNKNOWN in container
@@ -248,6 +260,8 @@ class Types:
             spelled = [_conventional(each) for each in _strings(op.args[1])]
             if spelled and UNKNOWN not in spelled:
                 return (owner & TRAITS).union(*spelled)
+            if listed := _listed_with(op.args[1]):
+                return self.value(listed)
         found: set[Atom] = set()
         if self._symbols.callee(op.args[0]) == "super":
             return self._inherited(op)
@@ -447,6 +461,9 @@ class Types:
             ):
                 yield Is.FOREIGN
             return
+        if name in _GETTERS:
+            yield from (_GETTERS[name], *self._module_traits(owner))
+            return
         held = _LISTS.get(name.removeprefix("named_"))
         if held is None:
             if atom is not Is.UNKNOWN:
@@ -491,6 +508,7 @@ _LISTS: dict[str, Atom] = {
     "modules": Is.MODULE,
     "children": Is.MODULE,
 }
+_GETTERS: dict[str, Atom] = {"get_parameter": Is.PARAMETER, "get_buffer": Is.BUFFER}
 # Arrays, modules and strings have none of these.
 _TENSORS_ONLY = torch_ops.NEW | torch_ops.words(
     "detach clone contiguous unsqueeze permute narrow view_as expand expand_as type_as masked_fill "
@@ -519,6 +537,15 @@ def _strings(op: Op) -> list[str]:
     """The constants that a loop over a display runs through."""
     is_loop = op.kind is Kind.ELEMENT and op.args[0].kind is Kind.COLLECT
     return [each.name for each in op.args[0].args] if is_loop else []
+
+
+def _listed_with(name: Op) -> Op | None:
+    """For the name in `for name, p in m.named_parameters()`, the p."""
+    if name.kind is not Kind.UNPACK or name.name != "0" or name.args[0].kind is not Kind.ELEMENT:
+        return None
+    pair = name.args[0]
+    is_listed = identity(pair.args[0]).method in ("named_parameters", "named_buffers")
+    return next((each for each in pair.users if is_listed and each.name == "1"), None)
 
 
 def _by_class_name(dotted: str) -> Atom:

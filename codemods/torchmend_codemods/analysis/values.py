@@ -49,7 +49,8 @@ class Layer(NamedTuple):
     """An instance of one of torch's modules."""
 
     name: str
-    is_varied: bool = False  # An activation that may work in place, or a loss that may not reduce.
+    # An activation that may work in place, a loss that may not reduce, an embedding with a limit.
+    is_varied: bool = False
 
 
 class Instance(NamedTuple):
@@ -110,6 +111,8 @@ def item(container: Iterable[Atom], key: str = ANY) -> set[Atom]:
             found.add(Is.TENSOR)
         elif atom in TRAITS or atom in (Is.ARRAY, Is.TEXT, Is.NUMBER):
             found.add(atom)
+        elif isinstance(atom, Layer) and atom.name in ("ParameterDict", "ParameterList"):
+            found.add(Is.PARAMETER)
         elif atom is Is.MODULE or isinstance(atom, Layer):
             found.add(Is.MODULE)
         elif atom is not Is.CONTAINER and atom is not Is.NONE:

@@ -17,11 +17,12 @@ from torchmend_codemods.analysis.ir import (
     identity,
     is_sliced,
     key,
+    uses,
 )
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Place, Places, in_order, overlap
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.solver import Search
+from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is
 
@@ -36,6 +37,7 @@ _Written = tuple[Place, bool]
 class Views:
     def __init__(self, program: Program, places: Places, gradients: Gradients) -> None:
         self._program, self._places, self._gradients = program, places, gradients
+        self._returned: Solver[Function, Op] = Solver(self._find_returned)
         self._upwards = Search(self._step_to_callers)
 
     def _base(self, op: Op) -> Op | None:
@@ -52,6 +54,8 @@ class Views:
         if op.method == "apply" and op.args[1:] and self._is_custom(op.receiver):
             return op.args[1]
         operation = program.operation(op)
+        if not operation and op.kind is Kind.CALL:
+            return self._base_of_call(op)
         if not operation or not operation.aliased or "d" not in operation.letters:
             return None
         if (
@@ -61,6 +65,30 @@ class Views:
         ):
             return None
         return operation.aliased[0] if self._gradients.is_tracked(operation.aliased[0]) else None
+
+    def _base_of_call(self, call: Op) -> Op | None:
+        """The view that a helper returns, or what a distribution broadcasts."""
+        if _is_distribution(self._program, call):
+            return next(filter(self._gradients.is_tracked, call.inputs[1:]), None)
+        functions = (each.function for each in self._program.callees(call))
+        returned = (view for each in functions for view in self._returned.ask(each))
+        return min(returned, key=position, default=None)
+
+    def _find_returned(self, function: Function) -> Iterator[Op]:
+        """The views of a parameter that it returns."""
+        for leaving in function.body.exits:
+            for op in definitions(leaving.args[0]) if leaving.args else ():
+                if self._is_of_parameter(op) and self._base(op):
+                    yield op
+
+    def _is_of_parameter(self, view: Op) -> bool:
+        operation = self._program.operation(view)
+        if operation:
+            return any(
+                Is.PARAMETER in self._program.local_value(op) or self._is_of_parameter(op)
+                for op in map(identity, operation.aliased)
+            )
+        return view.kind is Kind.CALL
 
     def _is_custom(self, cls: Op) -> bool:
         """Whether it is an `autograd.Function` that may return its input, or a view of that."""
@@ -104,7 +132,23 @@ class Views:
         return found
 
     def _viewed(self, view: Op) -> frozenset[Place]:
-        return self._places.named(view.args[1] if view.method == "apply" else view)
+        if view.method == "apply":
+            return self._places.named(view.args[1])
+        if view.kind is not Kind.CALL or self._program.operation(view):
+            return self._places.named(view)
+        if _is_distribution(self._program, view):
+            return frozenset().union(*map(self._places.named, view.inputs[1:]))
+        return frozenset(
+            outer
+            for call in self._program.callees(view)
+            for inner in self._returned.ask(call.function)
+            for place in self._viewed_in(inner)
+            for outer in self._places.at_caller(place, call)
+        )
+
+    def _viewed_in(self, view: Op) -> Iterable[Place]:
+        is_nested = view.kind is Kind.CALL and self._program.callees(view)
+        return self._places.of(view) if is_nested else self._viewed(view)
 
     def _holds_views(self, op: Op) -> bool:
         return op.kind is Kind.STORE_ITEM and bool(self._base(op.args[1]))
@@ -126,10 +170,14 @@ class Views:
 
     def is_asked_for(self, view: Op) -> bool:
         """Whether `autograd.grad` differentiates by it. A write gives it a new node."""
-        for given in (view, *(user for user in view.users if user.kind is Kind.COLLECT)):
-            for call in filter(self._gradients.is_backward, given.users):
-                if given is call.argument(1, "inputs"):
+        program, holders = self._program, [view]
+        for holder in holders if program.project.mentioning("grad") else ():
+            for user, used in uses(holder):
+                if self._gradients.is_backward(user) and used is user.argument(1, "inputs"):
                     return True
+                onward = [each for call in program.callees(user) for each in call.parameters(used)]
+                onward += [user] * (user.kind is Kind.COLLECT)
+                holders += [each for each in onward if each not in holders]
         return False
 
     def in_callers(self, target: Op, is_repointed: bool) -> Op | None:
@@ -189,6 +237,11 @@ class Views:
             given = program.graph.arguments(op) if op.kind is Kind.PARAMETER else ()
             found += [each for each in map(identity, filter(None, given)) if each not in found]
         return {names.name_of(op) for op in found if op.kind is not Kind.PARAMETER}
+
+
+def _is_distribution(program: Program, call: Op) -> bool:
+    namespace, _, name = program.symbols.callee(call).rpartition(".")
+    return namespace.startswith("torch.distributions") and name[0].isupper()
 
 
 def _given(places: Iterable[Place], function: Function) -> list[Place]:

@@ -97,6 +97,8 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     conflict = analysis.liveness.of_write(site.top, site.receiver)
     if conflict:
         return _of_conflict(conflict, name, Cause.LIVE_GRAPH)
+    if reader := analysis.liveness.version_reader(site.receiver):
+        return Obstacle(Cause.VERSION_READ, f"{place(reader)} would notice the write to {name}")
     views = analysis.views
     target = site.receiver
     nearby = (*views.chain(target), *views.used_across(site.top, target), *views.kept(target))
