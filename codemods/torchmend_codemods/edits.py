@@ -114,6 +114,7 @@ class Collection(NamedTuple):
     saved: tuple[tuple[str, str], ...]  # Variables to set first, with their templates.
     start: str
     stores: tuple[Store, ...]
+    target: str  # Empty where the result is a statement by itself.
     result: str
     test: str  # Where this is false there is no result, and the tensor is `empty`, or stays.
     empty: str

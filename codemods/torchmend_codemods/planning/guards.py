@@ -9,11 +9,13 @@ from functools import cached_property
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, key
-from torchmend_codemods.analysis.loops.allocations import allocation
-from torchmend_codemods.analysis.loops.fills import Fill, Write
-from torchmend_codemods.analysis.loops.shapes import Shapes
+from torchmend_codemods.analysis.loops.allocations import Allocation, Target, allocation, converted
+from torchmend_codemods.analysis.loops.fills import Fill, Write, preparation
+from torchmend_codemods.analysis.loops.shapes import STEADY, Shapes
 from torchmend_codemods.analysis.loops.sizes import Size, number
 from torchmend_codemods.analysis.values import Is
+
+_MOST_DIMENSIONS = 64
 
 
 class Fit(Enum):
@@ -29,19 +31,26 @@ class Guards:
     def __init__(self, facts: Facts, fill: Fill) -> None:
         self._facts, self._fill, self._loops = facts, fill, facts.analysis.loops
         self._has = facts.program.features.has
-        self._shapes = Shapes(facts.program, self._loops.sizes, fill.made, fill.region.stop)
+        self._shapes = self._shapes_given()
         self._slot = fill.looped[0].slot
         whole = self._shapes.of(fill.made)
         self.rank = len(whole.dims) if whole.is_whole else None
 
+    def _shapes_given(self, ranks: dict[Op, int] | None = None) -> Shapes:
+        fill, line = self._fill, self._fill.statements[-1].lineno
+        return Shapes(
+            self._facts.program, self._loops.sizes, fill.made, line, fill.region.stop, ranks
+        )
+
     @cached_property
     def slot_axes(self) -> list[int] | None:
         """The placeholder's dimensions that a slot has."""
-        if not self.rank:
-            return None
-        first = self._slot.dim % self.rank
-        taken = 0 if isinstance(self._slot.indices[0], ast.Slice) else len(self._slot.indices)
-        return [axis for axis in range(self.rank) if not first <= axis < first + taken]
+        return self._axes(self.rank) if self.rank else None
+
+    def _axes(self, rank: int) -> list[int]:
+        first = self._slot.dim % rank
+        taken = 0 if self._slot.is_chunk else len(self._slot.indices)
+        return [axis for axis in range(rank) if not first <= axis < first + taken]
 
     def _size(self, axis: int) -> Size:
         sizes, piece = self._loops.sizes, self._slot.indices[0]
@@ -63,6 +72,42 @@ class Guards:
         may_lead = may_lead and self._loops.evidence.may_lead_with_one(write.value)
         return (Fit.BOTH, 1) if may_lead else (Fit.BROADCASTS, 0)
 
+    @cached_property
+    def broadcasts_stacked(self) -> bool:
+        """Whether one store of the stacked values broadcasts them as the single ones did."""
+        slot, (write, *others), like = (
+            self._slot,
+            self._fill.looped,
+            self._fill.allocation.shaped_like,
+        )
+        if others or slot.is_chunk or slot.indices[1:]:
+            return False
+        if self.rank:
+            fits = self._has_slot_rank(self._shapes, self.rank)
+        else:
+            # Further dimensions in the middle all fare alike, up to the most that torch allows.
+            least = max(slot.dim + 1, -slot.dim)
+            ranks = (*range(least, least + 6), _MOST_DIMENSIONS)
+            fits = like is not None and all(
+                self._has_slot_rank(self._shapes_given({like: rank}), rank) for rank in ranks
+            )
+        is_whole = self._shapes.of(write.value).is_whole
+        return fits and (is_whole or not self._loops.evidence.may_lead_with_one(write.value))
+
+    def _has_slot_rank(self, shapes: Shapes, rank: int) -> bool:
+        """Whether the value has each dimension of the slot, with the same size in every round."""
+        dims, axes = shapes.of(self._fill.looped[0].value).dims, self._axes(rank)
+        pairs = zip(map(self._size, axes), dims, strict=False)
+        return len(dims) == len(axes) and all(
+            size in dim or size == number(1) or STEADY in dim for size, dim in pairs
+        )
+
+    @property
+    def stacks_to_rank(self) -> bool:
+        """Whether the values, with the guards that a single store needs, have no leading 1."""
+        value = self._fill.looped[0].value
+        return not self.broadcasts_stacked or bool(self.rank and self._shapes.of(value).is_whole)
+
     def may_change(self, write: Write) -> bool:
         """Whether the value may be written before the `stack`."""
         aliases, fill = self._loops.aliases, self._fill
@@ -74,9 +119,24 @@ class Guards:
             return False
         return not aliases.is_quiet(op for op in fill.ops if op not in stores)
 
-    def casts(self, has_moves_only: bool) -> bool:
+    @cached_property
+    def only_moves(self) -> bool:
+        """Whether all that happens to the placeholder before the loop is a change of device."""
+        fill, program = self._fill, self._facts.program
+        for statement in fill.preparations:
+            call = preparation(fill, statement)
+            operation = program.operation(fill.function.body.at[call]) if call else None
+            if operation is None or operation.name not in ("to", "cuda", "cpu"):
+                return False
+            made = converted(program, Allocation(fill.made), operation)
+            if not made.is_plain or made.dtype != Target():
+                return False
+        return True
+
+    @cached_property
+    def casts(self) -> bool:
         fill, default = self._fill, self._loops.evidence.has_default_dtype
-        if not fill.allocation.is_plain or not has_moves_only:
+        if not fill.allocation.is_plain or not self.only_moves:
             return True
         like, given = fill.allocation.dtype.like, fill.allocation.dtype.given
         if given and given.kind is Kind.ATTRIBUTE and given.name == "dtype":
@@ -101,8 +161,14 @@ class Guards:
             key(given.args[0]) if given.kind is Kind.ATTRIBUTE and given.name == "dtype" else None
         )
 
+    @cached_property
     def moves(self) -> bool:
-        return self._has(Feature.DEVICES, Feature.OTHER_DEFAULTS)
+        fill, is_on = self._fill, self._loops.evidence.is_on
+        if not self._has(Feature.DEVICES, Feature.OTHER_DEFAULTS):
+            return False
+        if fill.preparations or not fill.allocation.is_plain:
+            return True
+        return not all(is_on(write.value, fill.allocation.device) for write in fill.writes)
 
     @cached_property
     def keeps_placeholder_layout(self) -> bool:

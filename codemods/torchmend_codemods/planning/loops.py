@@ -15,7 +15,8 @@ from torchmend_codemods.analysis.loops.order import jumps
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Stack
 from torchmend_codemods.findings import Fix, Safety
-from torchmend_codemods.planning.stacks import Plan
+from torchmend_codemods.planning import stacks
+from torchmend_codemods.planning.stacks import Form, Plan
 from torchmend_codemods.planning.wording import quote
 
 _BARE = (
@@ -112,8 +113,8 @@ def is_repair(facts: Facts, fill: Fill) -> bool:
 def plan(facts: Facts, fill: Fill) -> Plan | Obstacle:
     if found := obstacle(facts, fill):
         return found
-    made = Plan(facts, fill)
-    if not made.is_possible:
+    made = stacks.plan(facts, fill)
+    if made is None:
         return Obstacle(Cause.UNEVEN_SLOTS, f"the allocation of `{fill.name}` cannot be split up")
     features = facts.program.features
     if features.has(Feature.CPU_AUTOCAST) and features.has(Feature.HALF):
@@ -132,7 +133,14 @@ def fixes(facts: Facts, plans: Iterable[Plan], safety: Safety, assumption: str =
 
 def _edits(facts: Facts, plans: list[Plan], is_guarded: bool) -> Iterator[Edit]:
     loop = facts.span(plans[0].fill.statements[-1])
-    collections = tuple(each.collection(is_guarded) for each in plans)
-    yield Stack(loop, collections)
+    collections, tests = [], dict[tuple[ast.stmt, ...], str]()
     for each in plans:
-        yield from each.replacements()
+        form, collection, replacements = each.guarded if is_guarded else each.bare
+        loops = tuple(each.fill.loops_around(each.fill.looped[0].statement))
+        is_whole = loops[0] is each.fill.statements[-1] and not any(jumps(loops[0].body))
+        if collection.test == collection.items and form is not Form.ROWS and is_whole:
+            # Lists that the same loops append to in every round are empty together.
+            collection = collection._replace(test=tests.setdefault(loops, collection.test))
+        collections.append(collection)
+        yield from replacements
+    yield Stack(loop, tuple(collections))

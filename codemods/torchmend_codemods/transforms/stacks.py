@@ -119,6 +119,10 @@ class _Builder:
                     continue
                 first, last = move.node.lineno, move.node.end_lineno or 0
                 span = Span(code.line_start(first), code.line_start(last + 1))
+                # Of the blank lines on both sides, one is enough.
+                before = code.text[code.line_start(first - 1) : span.start]
+                if not (before + code.text[span.end : code.line_start(last + 2)]).strip():
+                    span = Span(span.start, code.line_start(last + 2))
                 yield Step(span, Level.BLOCK, lambda inner: "")
 
     def writing(self, place: Place, writes: list[_Write]) -> Iterator[Step]:
@@ -146,12 +150,8 @@ class _Builder:
     def ending(self, loop: Place, collections: Sequence[Collection]) -> Step:
         lines: list[cst.BaseStatement | str] = []
         by_test: dict[str, list[Collection]] = defaultdict(list)
-        # Lists that the same loop appends to are empty together.
-        shared = next(
-            (each.items for each in collections if each.test == each.items and each.empty), ""
-        )
         for each in collections:
-            by_test[shared if each.test == each.items and each.empty else each.test].append(each)
+            by_test[each.test].append(each)
         for test, group in by_test.items():
             lines += self._results(loop, test, group)
         for outer, moves in self._moved(loop, collections).items():
@@ -164,18 +164,25 @@ class _Builder:
         return self._after(loop, lines)
 
     def _results(self, loop: Place, test: str, group: list[Collection]) -> list[cst.BaseStatement]:
-        results = [(each.name, self._filled(each.result, loop)) for each in group]
-        full = [_result(name, value) for name, value in results]
+        full = [self._result(loop, each) for each in group]
         if not test:
             return full
         condition = self._filled(test, loop)
         empties = [(each.name, self._filled(each.empty, loop)) for each in group if each.empty]
         if len(group) == len(empties) == 1:
-            line = _assign(group[0].name, cst.IfExp(condition, results[0][1], empties[0][1]))
+            result = self._filled(group[0].result, loop)
+            line = _assign(group[0].name, cst.IfExp(condition, result, empties[0][1]))
             if len(self._lines(loop, [line])) <= _WIDTH + 1:
                 return [line]
         otherwise = cst.Else(cst.IndentedBlock([_assign(*each) for each in empties]))
         return [cst.If(condition, cst.IndentedBlock(full), otherwise if empties else None)]
+
+    def _result(self, loop: Place, each: Collection) -> cst.BaseStatement:
+        value = self._filled(each.result, loop)
+        if not each.target:
+            return cst.SimpleStatementLine([cst.Expr(value)])
+        target = self._filled(each.target, loop)
+        return _assign(target if isinstance(target, cst.Subscript) else each.target, value)
 
 
 def _is_all_of(outer: Place, moves: list[Place]) -> bool:
@@ -197,12 +204,6 @@ def _pairs(node: ast.stmt) -> list[tuple[ast.expr, ast.expr]]:
         case ast.Assign(targets, value) if len(targets) == 1 or isinstance(value, ast.Name):
             return [(target, value) for target in targets]
     return []
-
-
-def _result(name: str, value: cst.BaseExpression) -> cst.BaseStatement:
-    if code_of(value).startswith(f"{name}.copy_("):
-        return cst.SimpleStatementLine([cst.Expr(value)])
-    return _assign(name, value)
 
 
 def _assign(target: str | cst.Subscript, value: cst.BaseExpression) -> cst.BaseStatement:

@@ -14,7 +14,7 @@ from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, Method, is_only
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
@@ -65,8 +65,7 @@ class Aliases:
         if dotted:
             return Does.WRITE
         if program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS):
-            called = program.local_value(op.args[0])
-            if not all(isinstance(atom, (Function, Method)) for atom in called):
+            if not layers.is_code(program.local_value(op.args[0])):
                 return Does.WRITE
         if chains := layers.chains(program, self._sizes, op):
             if self._effects.targets(op):

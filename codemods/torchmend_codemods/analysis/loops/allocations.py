@@ -102,6 +102,29 @@ def listed_sizes(program: Program, given: tuple[Op, ...]) -> tuple[Op, ...] | No
     return None if any(op.name == "*" and op.kind is Kind.ELEMENT for op in given) else given
 
 
+def factory_sizes(program: Program, op: Op) -> tuple[Op, ...] | None:
+    """The sizes that the source lists for a new tensor, be it a placeholder or not."""
+    made, operation = allocation(program, op), program.operation(op)
+    if made or not operation or not program.symbols.callee(op):
+        return made.sizes if made else None
+    given = (op.keywords["size"],) if "size" in op.keywords else operation.operands
+    if operation.name in ("zeros", "ones", "empty", "rand", "randn"):
+        return listed_sizes(program, given) or None
+    if operation.name == "eye" and len(given) == 1 and "m" not in op.keywords:
+        return given * 2
+    return listed_sizes(program, given[-1:]) or None if operation.name == "randint" else None
+
+
+def written_numbers(program: Program, op: Op) -> list[Op] | None:
+    """The numbers of `torch.tensor(1.0)` or `torch.tensor([1.0, 2.0])`."""
+    if program.symbols.callee(op) != "torch.tensor" or len(op.args) != 2:
+        return None
+    given = op.args[1]
+    found = given.args if given.kind is Kind.COLLECT and len(given.users) == 1 else [given]
+    found = [each.args[0] if each.name == "neg" else each for each in found]
+    return found if all(type(each.literal) in (int, float) for each in found) else None
+
+
 def shape_owner(op: Op) -> Op | None:
     """The x of `x.shape` or `x.size()`."""
     op = identity(op)
@@ -163,7 +186,7 @@ def _with_keywords(program: Program, made: Allocation, operation: Operation) -> 
 def _with_target(program: Program, made: Allocation, axis: str, given: Op) -> Allocation:
     is_borrowed = given.kind is Kind.ATTRIBUTE and given.name == axis
     is_borrowed = is_borrowed and given not in given.function.body.variables
-    if is_borrowed and is_only(program.local_value(given.args[0]), TENSORS):
+    if is_borrowed and is_only(passed(program, given.args[0]), TENSORS):
         target = Target(given.args[0])
     else:
         target = Target(None, "to", given)

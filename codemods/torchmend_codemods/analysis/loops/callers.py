@@ -7,15 +7,21 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import UNKNOWN, Atom, Value, is_open
 
 
+def arguments(program: Program, parameter: Op) -> list[Op | None]:
+    """What the callers pass, and the default if one leaves it out. None is something unseen."""
+    default = parameter.function.defaults.get(parameter.name)
+    calls = program.graph.callers(parameter.function, False).calls
+    is_left_out = default and any(call.argument(parameter) is None for call in calls)
+    return program.graph.arguments(parameter) + [default] * bool(is_left_out)
+
+
 def passed(program: Program, op: Op) -> Value:
     """What the value is, following a parameter that is handed on unchanged."""
     found: set[Atom] = set()
     pending = definitions(op)
     for each in pending:
         value = program.local_value(each)
-        given = (
-            program.graph.arguments(each) if each.kind is Kind.PARAMETER and is_open(value) else []
-        )
+        given = arguments(program, each) if each.kind is Kind.PARAMETER and is_open(value) else []
         found |= value - UNKNOWN if given and all(given) else value
         earlier = (source for argument in filter(None, given) for source in definitions(argument))
         pending += [source for source in earlier if source not in pending]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import partial
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, key
 from torchmend_codemods.analysis.loops import allocations, layers
-from torchmend_codemods.analysis.loops.callers import passed
+from torchmend_codemods.analysis.loops.callers import arguments, passed
 from torchmend_codemods.analysis.loops.fills import Fill
 from torchmend_codemods.analysis.loops.search import is_bookkeeping
 from torchmend_codemods.analysis.loops.sizes import Sizes, number
@@ -24,6 +25,15 @@ _PARTS = (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.NARROW, Kind.STORE_ITEM)
 _RESHAPING = words("view reshape expand")
 _MAKING = torch_ops.FACTORIES | torch_ops.NEW
 _LOWERING = words("squeeze flatten view_as expand_as mm gather")
+_MOVING = torch_ops.MOVES | words("to type type_as")
+_PRODUCTS = words("matmul mm bmm mv dot addmm linear")
+# Words in a file's path, or at the end of a class's name, for code that nobody trains through.
+_UNTRAINED_PATH = re.compile(
+    r"(?<![a-z])(?:inference|quantiz(?:ers|ation|ed)|gguf|gptq|awq|fp[48]|int[48])(?![a-z\d])"
+)
+_UNTRAINED_CLASS = re.compile(
+    r"Quantized|(?i:gguf|gptq|awq|fp[48]|int[48])|(?:Stats|Metrics?|Meter)$"
+)
 
 
 class Evidence:
@@ -39,7 +49,7 @@ class Evidence:
             is_list = op.kind is Kind.STORE_ITEM and Is.CONTAINER in program.local_value(op.args[0])
             return list(op.args[: 1 + is_list])
         if op.kind is Kind.PARAMETER:
-            given = program.graph.arguments(op)
+            given = arguments(program, op)
             return list(filter(None, given)) if given and all(given) else None
         if op.kind is Kind.CALL:
             callees = layers.functions(program, self._sizes, op) or []
@@ -60,13 +70,27 @@ class Evidence:
                     sources = []
                 elif all(each.name in layers.SAME_SHAPE for run in chains for each in run):
                     sources = list(op.args[1:2])
+            elif picked := self._picked_from(op):
+                sources = [picked]
             else:
                 sources = self._origins(op)
+                if sources and op.kind is Kind.PHI:  # As in `total = 0`.
+                    sources = [each for each in sources if type(each.literal) not in (int, float)]
             if sources is None:
                 return False
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
         return not program.features.mixes_floats
+
+    def _picked_from(self, op: Op) -> Op | None:
+        """The x of `values, _ = x.max(1)`."""
+        is_first = op.kind in (Kind.UNPACK, Kind.ITEM) and op.name == "0"
+        operation = self._program.operation(op.args[0]) if is_first else None
+        if operation and operation.name in ("max", "min", "median", "topk", "sort"):
+            others = (self._program.local_value(each) for each in operation.inputs[1:])
+            is_along = all(is_only(each, NUMBER) for each in others)
+            return operation.subject if is_along else None
+        return None
 
     def _dtype_sources(self, op: Op, operation: torch_ops.Operation) -> list[Op] | None:
         name, known = operation.plain_name, partial(passed, self._program)
@@ -74,6 +98,8 @@ class Evidence:
             return None
         if name in ("zeros", "ones", "empty", "rand", "randn", "eye", "linspace", "float"):
             return []
+        if numbers := allocations.written_numbers(self._program, op):
+            return [] if any(type(each.literal) is float for each in numbers) else None
         if name in ("cuda", "cpu") or (name == "to" and self._only_moves(op, operation)):
             return list(operation.operands[:1])
         if "k" not in operation.letters or (name in ("type", "view") and self._names_dtype(op)):
@@ -81,7 +107,7 @@ class Evidence:
         if "q" in operation.letters and name not in ("chunk", "split", "unbind"):
             return None  # One of the results may be indices.
         if "e" in operation.letters or name in ("lerp", "outer", "einsum"):
-            values = {each: known(each) for each in operation.inputs}
+            values = {each: known(self._sizes.resolve(each).op) for each in operation.inputs}
             if any(Is.COMPLEX in value for value in values.values()):
                 return None
             return [each for each, value in values.items() if not is_only(value, NUMBER)] or None
@@ -93,6 +119,47 @@ class Evidence:
 
     def _names_dtype(self, op: Op) -> bool:
         return any(self._program.symbols.dotted(each) for each in op.args[1:])
+
+    def is_on(self, value: Op, device: allocations.Target) -> bool:
+        """Whether the value has met a tensor of that device, and has not moved since."""
+        program, wanted = self._program, _device_key(device)
+        found: dict[Op, bool] = {}
+
+        def is_there(op: Op) -> bool:
+            if (op := identity(op)) not in found:
+                found[op] = True  # What holds for a loop's first round may be used for the next.
+                earlier = len(found)
+                if not settle(op):
+                    found[op] = False
+                    for each in [each for each in list(found)[earlier:] if found[each]]:
+                        del found[each]
+            return found[op]
+
+        def settle(op: Op) -> bool:
+            operation, made = program.operation(op), allocations.allocation(program, op)
+            if _device_key(allocations.Target(op)) == wanted:
+                return op.kind is not Kind.ATTRIBUTE or not self._sizes.varies(op)
+            if op.kind in (Kind.PHI, Kind.COLLECT):
+                return bool(op.args) and all(map(is_there, op.args))
+            if op.kind is Kind.UNPACK or op.kind is Kind.ITEM:
+                return is_there(op.args[0]) and bool(self._is_tensors(op.args[0]))
+            if made and made.is_plain:
+                like = made.device.like
+                return is_there(like) if like else _device_key(made.device) == wanted
+            if operation is None:
+                is_layer = op.kind is Kind.CALL and layers.chains(program, self._sizes, op)
+                is_hooked = program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
+                return bool(is_layer and op.args[1:]) and not is_hooked and is_there(op.args[1])
+            if operation.name in _MOVING or "device" in op.keywords or "d" not in operation.letters:
+                return False
+            is_joint = "e" in operation.letters or operation.name in _PRODUCTS
+            return any(map(is_there, operation.operands[: None if is_joint else 1]))
+
+        return wanted is not None and is_there(value)
+
+    def _is_tensors(self, op: Op) -> bool:
+        """Whether all its items are on one device, as those of a list need not be."""
+        return Is.CONTAINER not in passed(self._program, op) or identity(op).kind is Kind.CALL
 
     def may_lead_with_one(self, value: Op) -> bool:
         """Whether something on the way to the value gives it a first dimension of size 1."""
@@ -152,6 +219,8 @@ class Evidence:
             return False
         if Is.INTEGER in program.local_value(fill.made) or is_bookkeeping(fill.name):
             return False
+        if _is_named_untrained(fill.function) or all(map(self._is_custom_kernel, values)):
+            return False
         if fill.function.owner and program.classes.is_autograd_function(fill.function.owner):
             return False
         is_used = fill.function.outer is None or fill.whole_uses or fill.reads
@@ -174,6 +243,11 @@ class Evidence:
         if any(map(gradients.is_tracked, given)):
             return True
         return any(gradients.is_tracked(each, by_callers=True) for each in values)
+
+    def _is_custom_kernel(self, value: Op) -> bool:
+        """Whether it comes straight from `torch.ops`, where few have a backward pass."""
+        callees = map(self._program.symbols.callee, definitions(value))
+        return all(each.startswith("torch.ops.") and ".aten." not in each for each in callees)
 
     def _is_cut(self, value: Op) -> bool:
         """Whether it comes straight from a call under `no_grad`."""
@@ -225,6 +299,18 @@ class Evidence:
                         dotted = program.symbols.callee(call)
                         if dotted in (f"torch.jit.{name}", f"torch.onnx.{name}"):
                             yield from call.inputs[1:2]
+
+
+def _is_named_untrained(function: Function) -> bool:
+    owner, module = function.owner.name if function.owner else "", function.module
+    is_named = _UNTRAINED_PATH.search(module.name.lower()) or _UNTRAINED_CLASS.search(owner)
+    return bool(is_named) and ".backward(" not in module.text
+
+
+def _device_key(device: allocations.Target) -> tuple[object, ...] | None:
+    if device.like:
+        return *key(device.like), "device"
+    return key(device.given) if device.given and device.method == "to" else None
 
 
 def _first(op: Op) -> Op:

@@ -9,6 +9,7 @@ from torchmend_codemods.analysis.loops.evidence import Evidence
 from torchmend_codemods.analysis.loops.fills import Fill, find_fills
 from torchmend_codemods.analysis.loops.order import Orders
 from torchmend_codemods.analysis.loops.sizes import Sizes
+from torchmend_codemods.analysis.loops.trips import Trips
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
@@ -19,6 +20,7 @@ class Loops:
         self._program = program
         sizes = self.sizes = Sizes(program)
         self.orders = Orders(program, sizes)
+        self.trips = Trips(program, sizes, self.orders)
         self.aliases = Aliases(program, sizes, effects)
         self.evidence = Evidence(program, sizes, gradients)
 

@@ -97,6 +97,13 @@ def outward(function: Function, statement: ast.stmt) -> Iterator[ast.stmt]:
         current = function.body.outer.get(current)
 
 
+def block_of(function: Function, statement: ast.stmt) -> list[ast.stmt]:
+    parent = function.body.outer.get(statement, function.node)
+    holders = [parent, *getattr(parent, "handlers", ()), *getattr(parent, "cases", ())]
+    blocks = (getattr(each, f, []) for each in holders for f in ("body", "orelse", "finalbody"))
+    return next(each for each in blocks if statement in each)
+
+
 def find_fills(program: Program, module: Module) -> Iterator[Fill]:
     for function in module.functions_at(fill_offsets(module.text)):
         if function.is_class:
@@ -132,10 +139,7 @@ def _assigned(statement: ast.AST) -> Iterator[tuple[ast.Name, ast.expr]]:
 def _gather(fill: Fill) -> bool:
     """Take in the statements that follow, as long as loops fill the tensor. False if none does."""
     first = fill.statements[0]
-    parent = fill.function.body.outer.get(first, fill.function.node)
-    holders = [parent, *getattr(parent, "handlers", ()), *getattr(parent, "cases", ())]
-    blocks = (getattr(each, f, []) for each in holders for f in ("body", "orelse", "finalbody"))
-    block = next(each for each in blocks if first in each)
+    block = block_of(fill.function, first)
     start, is_filled = block.index(first), False
     pending = Fill(fill.target, fill.made, fill.allocation, [])
     for at, statement in enumerate(block[start + 1 :], start + 1):

@@ -89,10 +89,14 @@ def functions(program: Program, sizes: Sizes, call: Op) -> list[Call] | None:
     return found if found and is_plain and not any(c.function.is_generator for c in found) else None
 
 
+def is_code(callee: Value) -> bool:
+    """Whether a call of it runs plain functions, which have no hooks and are no layers."""
+    return all(isinstance(atom, (Function, Method)) for atom in callee)
+
+
 def _callee(program: Program, sizes: Sizes, call: Op) -> Value:
     value = _declared_callee(program, sizes, call)
-    is_code = all(isinstance(atom, (Function, Method)) for atom in value)
-    return value if is_code or not sizes.surgery.swaps_layers else frozenset()
+    return value if is_code(value) or not sizes.surgery.swaps_layers else frozenset()
 
 
 def _declared_callee(program: Program, sizes: Sizes, call: Op) -> Value:

@@ -1,4 +1,4 @@
-"""Proves that a loop writes every slot once, from one end to the other."""
+"""Proves that a loop writes slots one after the other, and whether those are all the slots."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchmend_codemods.analysis.ir import Kind, Op, dominates, identity
+from torchmend_codemods.analysis.ir import Op, identity
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot
 from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 
 _ZERO, _ONE = number(0), number(1)
@@ -30,10 +31,45 @@ class Order(NamedTuple):
     has_ragged_end: bool = False  # The last chunk may be shorter.
 
 
+class Run(NamedTuple):
+    """Slots that are written in rising order, of which there may be fewer than the tensor has."""
+
+    start: int
+    length: Size | None  # None where a `break` or a branch decides it.
+
+
 class Orders:
     def __init__(self, program: Program, sizes: Sizes) -> None:
         self._program, self._sizes = program, sizes
 
+    @memo
+    def run(self, fill: Fill) -> Run | None:
+        at, last = fill.function.body.at, fill.statements[-1]
+        statements = [write.statement for write in fill.looped]
+        loops: list[ast.stmt] = []
+        starts, length = set[int | None](), None
+        for write in fill.looped:
+            (loop, *inner), index = fill.loops_around(write.statement), write.slot.indices[0]
+            count = self._count(fill, loop)
+            if not count or count.is_reversed or count.step != _ONE or inner:
+                return None
+            is_skipping = any(isinstance(each, ast.Continue) for each in jumps(loop.body))
+            if write.slot.is_chunk or is_skipping or _times(loop.body, statements) != {1}:
+                return None
+            starts.add((count.start + self._sizes.of(at[index]) - count.variable).constant)
+            loops += [loop] * (loop not in loops)
+            if loop is last and not any(jumps(loop.body)):
+                length = count.stop - count.start
+        inside = set(ast.walk(last))
+        # Several loops must be alternatives, and any other write must come before them.
+        if {write for write in fill.writes if write.statement in inside} != set(fill.looped):
+            return None
+        start = starts.pop()
+        if starts or start is None or start < 0 or 2 in _times([last], loops):
+            return None
+        return Run(start, length)
+
+    @memo
     def of(self, fill: Fill) -> Order | None:
         at, size = fill.function.body.at, self._sizes.of
         first, *others = fill.looped
@@ -46,6 +82,8 @@ class Orders:
         if any(ast.dump(write.slot.node) != ast.dump(slot.node) for write in others):
             return None
         counts = [count for loop in loops if (count := self._count(fill, loop))]
+        if any(any(jumps(loop.body)) for loop in loops):
+            return None
         if len(counts) != len(loops) or loops[0] is not fill.statements[-1]:
             return None
         early = [write for write in fill.writes if write not in fill.looped]
@@ -104,7 +142,7 @@ class Orders:
         return Order() if is_even and count.step == _ONE else None
 
     def _count(self, fill: Fill, loop: ast.stmt) -> Count | None:
-        if not isinstance(loop, ast.For) or loop.orelse or any(jumps(loop.body)):
+        if not isinstance(loop, ast.For) or loop.orelse:
             return None
         body, size = fill.function.body, self._sizes.of
         source, is_reversed = self._unwrapped(body.at[loop.iter]), False
@@ -135,38 +173,15 @@ class Orders:
         is_bar = self._program.symbols.callee(op).endswith(".tqdm") and op.args[1:]
         return identity(op.args[1]) if is_bar else op
 
-    def has_slots(self, fill: Fill, axis: int) -> bool:
-        """Whether the placeholder cannot be empty along an axis."""
-        sizes, at = self._sizes, fill.function.body.at
-        extent, start = sizes.extent(fill.made, axis), fill.looped[0].op
-        if (extent.constant or 0) > 0:
-            return True
-        # An integer index into a dimension of that size would have raised.
-        for op in fill.function.body.ops[: start.index]:
-            if op.kind in (Kind.ITEM, Kind.STORE_ITEM) and isinstance(op.node, ast.Subscript):
-                for position, piece in enumerate(getattr(op.node.slice, "elts", [op.node.slice])):
-                    if not isinstance(piece, ast.Slice):
-                        is_integer = piece in at and type(at[piece].literal) is int
-                        if is_integer and sizes.extent(op.args[0], position) == extent:
-                            if _always_runs(op, fill):
-                                return True
-                        break
-        return False
-
-
-def _always_runs(op: Op, fill: Fill) -> bool:
-    loop = fill.statements[-1]
-    head = fill.function.body.at.get(getattr(loop, "iter", loop))
-    is_lazy = any(isinstance(node, ast.BoolOp) for node in ast.walk(op.statement))
-    return head is not None and not is_lazy and dominates(op, head)
-
 
 def _times(block: Sequence[ast.stmt], writes: list[ast.stmt]) -> set[int]:
     """How many of the writes one round of the loops may run."""
     totals = {0}
     for statement in block:
-        own = {writes.count(statement)}
-        if isinstance(statement, ast.If):
+        own = {0}
+        if statement in writes:
+            own = {writes.count(statement)}
+        elif isinstance(statement, ast.If):
             own = _times(statement.body, writes) | _times(statement.orelse, writes)
         elif isinstance(statement, (ast.With, ast.For)):
             own = _times(statement.body, writes)

@@ -12,16 +12,22 @@ from typing import NamedTuple
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.callgraph import Call
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key
-from torchmend_codemods.analysis.loops.allocations import CONVERSIONS, allocation, shape_owner
+from torchmend_codemods.analysis.loops.allocations import (
+    CONVERSIONS,
+    allocation,
+    factory_sizes,
+    shape_owner,
+)
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.surgery import Surgery
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.torch_ops import words
-from torchmend_codemods.analysis.values import TENSORS, is_only
+from torchmend_codemods.analysis.values import TENSORS, Instance, is_only, kinds
 
 _RESIZING = words("append appendleft extend insert pop popleft remove clear add_ mul_ update")
-_SAME_SHAPE = CONVERSIONS | words("contiguous detach data Variable Parameter")
+_SAME_SHAPE = CONVERSIONS | words("contiguous detach data Variable Parameter requires_grad_")
 _Term = tuple[frozenset[Hashable], int]  # Unknowns that are multiplied, and their coefficient.
 
 
@@ -106,6 +112,10 @@ class Sizes:
         builders = [call for call in self._program.callees(owner.op) if call.this is owner.op]
         cls = self._program.classes.class_of_self(owner.op)
         cls = cls or (builders[0].function.owner if len(builders) == 1 else None)
+        if cls is None and owner.op.kind is Kind.PARAMETER:
+            match list(kinds(passed(self._program, owner.op))):
+                case [Instance(only)] if not self._program.classes.subclasses(only):
+                    cls = only
         store = self._only_store(cls, op.name) if cls else None
         if store is None or (frame and frame.function is store.function and frame.this != owner):
             return None
@@ -169,6 +179,12 @@ class Sizes:
                 return {"add": left + right, "sub": left - right, "mul": left * right}[op.name]
         if self._program.symbols.callee(op) == "len" and op.args[1:]:
             return self.length(op.args[1], op.index, frame)
+        if measured := self.measured(op, frame):
+            return self.extent(*measured, frame)
+        return unknown(self._name(op, frame))
+
+    def measured(self, op: Op, frame: Frame | None) -> tuple[Op, int] | None:
+        """The tensor and the axis of `x.size(0)`, however that is spelled."""
         owner, axis = None, None
         if op.method == "size" and len(op.inputs) == 2:
             owner, axis = op.receiver, self.of(op.inputs[1], frame).constant
@@ -176,9 +192,7 @@ class Sizes:
             owner, axis = shape_owner(op.args[0]), self.of(op.args[1], frame).constant
         elif op.kind is Kind.UNPACK and op.name.isdigit():
             owner, axis = shape_owner(op.args[0]), int(op.name)
-        if owner and axis is not None:
-            return self.extent(owner, axis, frame)
-        return unknown(self._name(op, frame))
+        return (owner, axis) if owner and axis is not None else None
 
     def length(self, op: Op, index: int, frame: Frame | None = None) -> Size:
         """The length of a tensor or container, when the operation with that index runs."""
@@ -229,8 +243,9 @@ class Sizes:
         """`tensor.size(axis)`."""
         tensor, frame = self.resolve(tensor, frame)
         made, operation = allocation(self._program, tensor), self._program.operation(tensor)
-        if made and made.sizes and -len(made.sizes) <= axis < len(made.sizes):
-            return self.of(made.sizes[axis], frame)
+        listed = factory_sizes(self._program, tensor)
+        if listed and -len(listed) <= axis < len(listed):
+            return self.of(listed[axis], frame)
         if made and made.shaped_like:
             return self.extent(made.shaped_like, axis, frame)
         if operation and operation.name in _SAME_SHAPE and operation.subject:

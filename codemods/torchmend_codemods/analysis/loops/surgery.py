@@ -16,7 +16,8 @@ _BY_KEY = re.compile(
     r"\._modules(?:\[.*\]\s*=(?!=)|\.update\()|\.set_submodule\(|\] *= *[\w.]+\(.*inplace"
     r"|\.forward *=(?!=)|(?<!self)\.weight *= *[\w.]*Parameter\("
 )
-_ITEM_STORE = re.compile(r"\] *= *[A-Za-z_]")
+# No container of layers takes a slice or several indices, which most stores to tensors have.
+_ITEM_STORE = re.compile(r"""(\[[^][()'"{}#,:\n]*[,:][^][()'"{}#\n]*)?\] *= *[A-Za-z_]""")
 
 
 class Surgery:
@@ -43,7 +44,8 @@ class Surgery:
     def _sets_item(self, file: Module) -> bool:
         """Whether it has a `sequence[i] = layer`."""
         program = self._program
-        for function in file.functions_at(m.start() for m in _ITEM_STORE.finditer(file.text)):
+        stores = (match.start() for match in _ITEM_STORE.finditer(file.text) if not match[1])
+        for function in file.functions_at(stores):
             walks = any(name in function.body.named for name in _WALKING)
             for op in function.body.ops:
                 if op.kind is not Kind.STORE_ITEM or not op.args[2:]:
