@@ -115,6 +115,7 @@ class Callers(NamedTuple):
     calls: list[Call]
     contexts: frozenset[Context]
     unreadable: list[Module]  # Files that mention the function and cannot be parsed.
+    is_lost: bool = False  # A list or a `Sequential` holds it, and may call it unseen.
 
 
 class CallGraph:
@@ -214,7 +215,7 @@ class CallGraph:
         if not cls:
             unreadable = [file for file in unreadable if f"\ndef {name}(" not in file.text]
         calls = sorted(dict.fromkeys(search.calls), key=lambda call: position(call.op))
-        return Callers(calls, frozenset(search.contexts), unreadable)
+        return Callers(calls, frozenset(search.contexts), unreadable, search.is_lost)
 
     def _heirs(self, cls: Function, function: Function) -> list[Function]:
         """The classes whose instances run this method under its name."""
@@ -410,6 +411,7 @@ class _Search:
         self.function, self.is_followed = function, is_followed
         self.calls: list[Call] = []
         self.contexts: set[Context] = set()
+        self.is_lost = False
         self._graph, self._symbols, self._types = graph, graph._symbols, graph._types
         self._seen: set[tuple[Op, Kind]] = set()
 
@@ -476,6 +478,7 @@ class _Search:
             return
         dotted = self._symbols.callee(user)
         self._note_transform(dotted)
+        self.is_lost |= dotted == "torch.nn.Sequential"
         if dotted == "functools.partial":
             self._note_partial(user, this, takes_this)
             return
@@ -557,6 +560,7 @@ class _Search:
         if dotted in _PASSING_ON or dotted.rpartition(".")[2] in _KEEPING_LAYERS:
             return [user]
         if user.method in ("append", "extend", "insert"):
+            self.is_lost = True
             return []
         callees = graph.callees(user, self._types.value(user.args[0]))
         if callees and not self.is_followed:

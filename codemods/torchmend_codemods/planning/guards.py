@@ -83,7 +83,8 @@ class Guards:
         if others or slot.is_chunk or slot.indices[1:]:
             return False
         if self.rank:
-            fits = self._has_slot_rank(self._shapes, self.rank)
+            is_longer = len(self._shapes.of(write.value).dims) >= self.rank
+            fits = not is_longer and self._has_slot_rank(self._shapes, self.rank)
         else:
             # Further dimensions in the middle all fare alike, up to the most that torch allows.
             least = max(slot.dim + 1, -slot.dim)
@@ -97,8 +98,8 @@ class Guards:
     def _has_slot_rank(self, shapes: Shapes, rank: int) -> bool:
         """Whether the value has each dimension of the slot, with the same size in every round."""
         dims, axes = shapes.of(self._fill.looped[0].value).dims, self._axes(rank)
-        pairs = zip(map(self._size, axes), dims, strict=False)
-        return len(dims) == len(axes) and all(
+        pairs = zip(map(self._size, axes[::-1]), dims[::-1], strict=False)
+        return len(dims) >= len(axes) and all(
             size in dim or size == number(1) or STEADY in dim for size, dim in pairs
         )
 

@@ -57,8 +57,11 @@ def plan(facts: Facts, fill: Fill) -> Plan | None:
         return None
 
     guarded, bare = first(True, *Form), first(False, *Form)
-    if guarded and guarded.collection.empty and len(ast.unparse(fill.made.node)) > _LONG:
-        guarded = first(True, Form.STORE) or guarded
+    if guarded and guarded.collection.empty:
+        # A placeholder of scalars takes next to no memory, so its moves need not follow an `else`.
+        is_small = guards.slot_axes == [] and fill.preparations
+        if is_small or len(ast.unparse(fill.made.node)) > _LONG:
+            guarded = first(True, Form.STORE) or guarded
     return Plan(fill, guarded, bare) if guarded and bare else None
 
 

@@ -64,7 +64,9 @@ RULE = Rule(
     where a step has saved an earlier slot; that rewrite is a repair. Assignment also casts, moves,
     broadcasts and copies, so the fix adds `.to`, `.expand`, `.clone` or a test for an empty list
     where the project leaves that open. Chunks that tile the tensor are joined with `torch.cat`.
-    Slots that are filled in part or out of order go into `list(out.unbind())`.
+    Where the placeholder's layout matters, or the loop may not reach its end, it stays, and one
+    store after the loop fills it. Slots that are filled out of order, or read by index, go into
+    `list(out.unbind())`.
 
     The list and the result exist side by side during the `stack`, so inference needs about twice
     the tensor's memory, and three times where the placeholder stays. Gradients may differ by

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.ir import Kind, Op, identity, uses
-from torchmend_codemods.analysis.loops.callers import passed
+from torchmend_codemods.analysis.loops.callers import is_spread, passed
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation, words
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
@@ -99,7 +99,7 @@ def listed_sizes(program: Program, given: tuple[Op, ...]) -> tuple[Op, ...] | No
         given = given[0].args
     elif len(given) == 1 and not is_integer(program, given[0]):
         return None
-    return None if any(op.name == "*" and op.kind is Kind.ELEMENT for op in given) else given
+    return None if any(map(is_spread, given)) else given
 
 
 def factory_sizes(program: Program, op: Op) -> tuple[Op, ...] | None:
@@ -121,7 +121,7 @@ def written_numbers(program: Program, op: Op) -> list[Op] | None:
         return None
     given = op.args[1]
     found = given.args if given.kind is Kind.COLLECT and len(given.users) == 1 else [given]
-    found = [each.args[0] if each.name == "neg" else each for each in found]
+    found = [op.args[0] if op.kind is Kind.OPERATOR and op.name == "neg" else op for op in found]
     return found if all(type(each.literal) in (int, float) for each in found) else None
 
 

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from torchmend_codemods.analysis.ir import Kind, Op, definitions
+from torchmend_codemods.analysis.ir import ANY, Kind, Op, definitions
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import UNKNOWN, Atom, Value, is_open
 
 
+def is_spread(op: Op) -> bool:
+    """Whether it stands for the items of `*values`."""
+    return op.kind is Kind.ELEMENT and op.name == ANY
+
+
 def arguments(program: Program, parameter: Op) -> list[Op | None]:
-    """What the callers pass, and the default if one leaves it out. None is something unseen."""
-    default = parameter.function.defaults.get(parameter.name)
-    calls = program.graph.callers(parameter.function, False).calls
-    is_left_out = default and any(call.argument(parameter) is None for call in calls)
-    return program.graph.arguments(parameter) + [default] * bool(is_left_out)
+    """All that the parameter may be given, defaults included. None is something unseen."""
+    graph, function = program.graph, parameter.function
+    given = graph.arguments(parameter)
+    if not given or not all(given):
+        return given
+    # Only now is it worth following the function through fields and results.
+    callers, default = graph.callers(function), function.defaults.get(parameter.name)
+    is_left_out = default and any(call.argument(parameter) is None for call in callers.calls)
+    unseen = [None] * bool(callers.is_lost or callers.unreadable)
+    return [*graph.arguments(parameter, True), *[default] * bool(is_left_out), *unseen]
 
 
 def passed(program: Program, op: Op) -> Value:

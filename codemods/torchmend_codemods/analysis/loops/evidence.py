@@ -27,13 +27,11 @@ _MAKING = torch_ops.FACTORIES | torch_ops.NEW
 _LOWERING = words("squeeze flatten view_as expand_as mm gather")
 _MOVING = torch_ops.MOVES | words("to type type_as")
 _PRODUCTS = words("matmul mm bmm mv dot addmm linear")
-# Words in a file's path, or at the end of a class's name, for code that nobody trains through.
+# Words in a file's path, or in a class's name, for code that nobody trains through.
 _UNTRAINED_PATH = re.compile(
     r"(?<![a-z])(?:inference|quantiz(?:ers|ation|ed)|gguf|gptq|awq|fp[48]|int[48])(?![a-z\d])"
 )
-_UNTRAINED_CLASS = re.compile(
-    r"Quantized|(?i:gguf|gptq|awq|fp[48]|int[48])|(?:Stats|Metrics?|Meter)$"
-)
+_UNTRAINED_CLASS = re.compile(r"Quantized|(?:FP|Fp|Int)[48]|(?:Inference|Stats|Metrics|Meter)$")
 
 
 class Evidence:
@@ -110,8 +108,14 @@ class Evidence:
             values = {each: known(self._sizes.resolve(each).op) for each in operation.inputs}
             if any(Is.COMPLEX in value for value in values.values()):
                 return None
-            return [each for each, value in values.items() if not is_only(value, NUMBER)] or None
+            return [each for each in values if not self._is_number(each)] or None
         return None if name == "type" else list(operation.inputs[:1])
+
+    def _is_number(self, op: Op) -> bool:
+        op = self._sizes.resolve(op).op
+        if op.kind is Kind.OPERATOR:
+            return all(map(self._is_number, op.args))
+        return is_only(passed(self._program, op), NUMBER)
 
     def _only_moves(self, op: Op, operation: torch_ops.Operation) -> bool:
         made = allocations.converted(self._program, allocations.Allocation(op), operation)

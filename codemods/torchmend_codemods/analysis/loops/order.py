@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchmend_codemods.analysis.ir import Op, identity
+from torchmend_codemods.analysis.loops.callers import is_spread
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot
 from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number
 from torchmend_codemods.analysis.memo import memo
@@ -153,7 +154,7 @@ class Orders:
         bound = body.bindings.get(getattr(target, "id", ""), ())
         variable = next((size(op) for op in bound if op.node is target), None)
         given = source.args[1:]
-        if variable is None or not given or any(op.name == "*" for op in given):
+        if variable is None or not given or any(map(is_spread, given)):
             return None
         if name == "enumerate" and source.statement is loop and target is not loop.target:
             first = source.argument(1, "start")

@@ -15,7 +15,7 @@ from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, dominates, identity, uses
 from torchmend_codemods.analysis.loops import allocations, layers
-from torchmend_codemods.analysis.loops.callers import arguments
+from torchmend_codemods.analysis.loops.callers import arguments, is_spread
 from torchmend_codemods.analysis.loops.sizes import Frame, Ref, Size, Sizes, number, unknown
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation, words
@@ -342,7 +342,7 @@ class Shapes:
             return Shape()
         if name in ("cat", "stack"):
             listed = operands[0].args if operands[0].kind is Kind.COLLECT else ()
-            if len(operands[0].users) != 1 or not listed or any(op.name == "*" for op in listed):
+            if len(operands[0].users) != 1 or not listed or any(map(is_spread, listed)):
                 return Shape()
             parts = [self.of(each, ref.frame) for each in listed]
             # `cat` skips an empty vector, whatever the rank of the others.

@@ -18,7 +18,7 @@ from torchmend_codemods.analysis.loops.allocations import (
     factory_sizes,
     shape_owner,
 )
-from torchmend_codemods.analysis.loops.callers import passed
+from torchmend_codemods.analysis.loops.callers import is_spread, passed
 from torchmend_codemods.analysis.loops.surgery import Surgery
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -101,7 +101,7 @@ class Sizes:
             if frame.this and op is op.function.this:
                 return frame.this
             given = frame.call.argument(op) if frame.call else None
-            return Ref(given, frame.outer) if given and given.name != ANY else None
+            return Ref(given, frame.outer) if given and not is_spread(given) else None
         if op.kind is Kind.FREE:
             bound = self._program.symbols.bindings(op)
             is_fixed = len(bound) == 1 and not bound[0].block.loop and not bound[0].function.outer

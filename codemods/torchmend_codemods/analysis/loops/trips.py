@@ -17,6 +17,7 @@ from torchmend_codemods.analysis.torch_ops import words
 
 _LAZY = (ast.BoolOp, ast.IfExp, ast.comprehension, ast.Lambda)
 _LEAVING = (ast.Return, ast.Raise, ast.Break, ast.Continue, ast.Yield, ast.YieldFrom)
+_SCOPES = (ast.comprehension, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
 _NEEDING_ITEMS = words("max min amax amin argmax argmin")
 _ONE = number(1)
@@ -171,17 +172,14 @@ def _needs_a_round(fill: Fill) -> bool:
     if fill.made.block.loop or function.outer is None:
         return False
     loop = fill.loops_around(fill.looped[0].statement)[-1]
-    inside = set(ast.walk(loop))
+    parts = (getattr(loop, "target", loop), *loop.body)
+    inside = {node for each in parts for node in ast.walk(each)}
+    inside -= {node for each in inside if isinstance(each, _SCOPES) for node in ast.walk(each)}
     bound: set[str] = set()
     others = {name for names in function.module.declared.values() for name in names}
     for node in ast.walk(function.node):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             (bound if node in inside else others).add(node.id)
-        elif not isinstance(node, ast.Name):
-            others.update(getattr(node, field, None) or "" for field in ("arg", "name", "asname"))
-    comprehended = (
-        n for each in inside if isinstance(each, ast.comprehension) for n in ast.walk(each.target)
-    )
-    others.update(getattr(node, "id", "") for node in comprehended)
+        others.update(getattr(node, field, None) or "" for field in ("arg", "name", "asname"))
     later = (node for statement in _following(fill) for node in ast.walk(statement))
     return any(getattr(node, "id", None) in bound - others for node in later)
