@@ -25,8 +25,7 @@ def fill(x, w, n):
     {before}
     for {loop}:
         {step}
-        {write}
-        {after}
+        {write}{after}
     return out, kept{needed}
 
 
@@ -111,7 +110,7 @@ def program(draw):
     loops += ["t in range(n - 1)", "t in range(2, n)", "t, _ in enumerate([0] * n, 1)"]
     writes = [*[f"{slot} = h"] * 5, f"{slot}.copy_(h)", f"{slot} += h", f"{slot} = y = h * 1"]
     writes += [f"if t % 2: {slot} = h", f"{slot} = h + out[{index.format('t - 1')}]"]
-    afters = [*["pass"] * 6, "if t == 1: break", "h = h.detach(); h.add_(1)", "kept.append(h)"]
+    afters = [*["pass"] * 3, "if t == 1: break", "h = h.detach(); h.add_(1)", "kept.append(h)"]
     afters += [f"kept.append({slot})", "kept.append(out.sum())", "h.data.zero_()", "h *= 2"]
     afters += ["h = h + x", "if t == 1: continue"]
     return PROGRAM.format(
@@ -127,7 +126,7 @@ def program(draw):
         loop=draw.choice(loops),
         step=draw.choice(VALUES).format(**names),
         write=draw.choice(writes),
-        after=draw.choice(afters),
+        after=draw.choice([*[""] * 3, *(f"\n        {line}" for line in afters)]),
         dtype=draw.choice([*["torch.float32"] * 3, "torch.float64"]),
         trips=draw.choice([trips, f"int({trips})"]),
     )

@@ -149,7 +149,8 @@ def compose(first: Sequence[Change], between: str, second: Sequence[Change]) -> 
         growth = len(text) - (end - start)
         extents.append((start + shift, start + shift + len(text), growth, None))
         shift += growth
-    extents.sort(key=lambda extent: extent[:2], reverse=True)
+    # Insertions at one place must be popped in the order that they were given.
+    extents = sorted(extents, key=lambda extent: extent[:2])[::-1]
     changes, shift = [], 0
     while extents:
         start, end = extents[-1][:2]

@@ -20,6 +20,7 @@ from torchmend_codemods.edits import Collection, Replace, Store
 from torchmend_codemods.planning.guards import Fit, Guards
 from torchmend_codemods.planning.spelling import Spelling, Unspellable, is_pure
 
+_SHORT = (ast.Name, ast.Constant, ast.Attribute)
 _LONG = 79  # An allocation that fills a line reads better where it is than after an `else`.
 
 
@@ -60,7 +61,7 @@ def plan(facts: Facts, fill: Fill) -> Plan | None:
     if guarded and guarded.collection.empty:
         # A placeholder of scalars takes next to no memory, so its moves need not follow an `else`.
         is_small = guards.slot_axes == [] and fill.preparations
-        if is_small or len(ast.unparse(fill.made.node)) > _LONG:
+        if is_small or guarded.collection.saved or len(ast.unparse(fill.made.node)) > _LONG:
             guarded = first(True, Form.STORE) or guarded
     return Plan(fill, guarded, bare) if guarded and bare else None
 
@@ -258,6 +259,8 @@ class _Writer:
         with suppress(Unspellable):
             nodes = self._slot_sizes()
             sizes = list(map(spell.hole, nodes))
+            if self._form is Form.STORE and not all(isinstance(n, _SHORT) for n in nodes):
+                raise Unspellable  # The slot itself is shorter.
             may_save = self._is_list and not (self._is_seeded or self._slot.is_chunk)
             if may_save or all(is_pure(each) and spell.is_stable(each) for each in nodes):
                 if isinstance(piece, ast.Slice) and self._order:

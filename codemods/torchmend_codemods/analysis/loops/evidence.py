@@ -29,7 +29,7 @@ _MOVING = torch_ops.MOVES | words("to type type_as")
 _PRODUCTS = words("matmul mm bmm mv dot addmm linear")
 # Words in a file's path, or in a class's name, for code that nobody trains through.
 _UNTRAINED_PATH = re.compile(
-    r"(?<![a-z])(?:inference|quantiz(?:ers|ation|ed)|gguf|gptq|awq|fp[48]|int[48])(?![a-z\d])"
+    r"(?<![a-z])(?:inference|metrics|quantiz(?:ers|ation|ed)|gguf|gptq|awq|fp[48]|int[48])(?![a-z\d])"
 )
 _UNTRAINED_CLASS = re.compile(r"Quantized|(?:FP|Fp|Int)[48]|(?:Inference|Stats|Metrics|Meter)$")
 
