@@ -259,7 +259,8 @@ class _Writer:
         with suppress(Unspellable):
             nodes = self._slot_sizes()
             sizes = list(map(spell.hole, nodes))
-            if self._form is Form.STORE and not all(isinstance(n, _SHORT) for n in nodes):
+            is_short = self._slot.is_chunk or all(isinstance(each, _SHORT) for each in nodes)
+            if self._form is Form.STORE and not is_short:
                 raise Unspellable  # The slot itself is shorter.
             may_save = self._is_list and not (self._is_seeded or self._slot.is_chunk)
             if may_save or all(is_pure(each) and spell.is_stable(each) for each in nodes):
