@@ -11,7 +11,6 @@ from torchmend_codemods import migrate
 
 PROGRAMS_PER_SEED = int(os.environ.get("PROGRAMS_PER_SEED", "80"))
 FORMS = ("out.append(", "steps.append(", "rows[")
-RULES = ["placeholder-loop"]
 
 PROGRAM = """import torch
 
@@ -145,7 +144,7 @@ def test_default_rewrites_keep_results(seed, tmp_path, monkeypatch):
             before = call_folder(tmp_path, "main")
         except (RuntimeError, IndexError, AssertionError, NameError):
             continue
-        rewritten = migrate(source, path=main, select=RULES).source
+        rewritten = migrate(source, path=main).source
         main.write_text(rewritten)
         # Gradients are summed in another order, and bfloat16 shows that early.
         is_mixed = "autocast" in engine and "@" in source
@@ -153,7 +152,7 @@ def test_default_rewrites_keep_results(seed, tmp_path, monkeypatch):
             *results, gradient = call_folder(tmp_path, "main")
             assert_same(before[:2], results, 1e-5)
             assert_same(before[2], gradient, 0.05 if is_mixed else 1e-5)
-            assert migrate(rewritten, path=main, select=RULES).source == rewritten
+            assert migrate(rewritten, path=main).source == rewritten
         except (AssertionError, RuntimeError, IndexError) as error:
             pytest.fail(f"{error}\n{engine}\n{source}\n{rewritten}", pytrace=False)
         forms.update(form for form in FORMS if form in rewritten)

@@ -80,6 +80,9 @@ class Backward:
                 continue
             if is_opaque or any(self._gradients.step(op, used)):
                 yield step._replace(op=used, is_loss=step.is_loss and self._is_term(op, used))
+        if op in op.function.body.variables:
+            writers = self._gradients.writers(op.function).get(op, ())
+            yield from (step._replace(op=each) for each in writers if each is not op)
 
     def _is_term(self, op: Op, used: Op) -> bool:
         """Whether an input must be a tensor, or hold some, given that `op` is or does."""

@@ -157,14 +157,12 @@ class Effects:
         ends = [op for op in dropped if self._gradients.may_differentiate(op)]
         ends += function.body.exits
         ends += [op for op in ops if op.kind in STORES and backward.may_matter(op)]
-        seen = set(ends)
+        seen, writers = set(ends), self._gradients.writers(function)
         for op in ends:
-            inputs = [each for each in op.inputs if each not in seen]
+            inputs = [each for each in (*op.inputs, *writers.get(op, ())) if each not in seen]
             seen.update(inputs)
             ends += inputs
-        # A statement such as `h.mul_(w)` adds to the graph of its subject.
         seen.update(found)
-        seen.update(op for op in dropped if op.method.endswith("_") and self._result(op) in seen)
         return sorted((op for op in seen if op.kind in _ACTIVE), key=lambda op: op.index)
 
     @memo

@@ -33,8 +33,7 @@ class Feature(Enum):
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (
         "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT "
-        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray "
-        "stft fft",
+        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray",
         "t T",
         r"\.(?:t\(|T\b)",
     )

@@ -12,6 +12,7 @@ from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.callgraph import outermost
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, identity, uses
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.values import TENSORS, Inside, Is, is_only
@@ -100,6 +101,16 @@ class Gradients:
                     is_recorded = operation.writes and not self._is_grad_off(user)
                     found += operation.inputs[1:] if is_recorded else ()
                     views += [user] * (user not in views)
+        return found
+
+    @memo
+    def writers(self, function: Function) -> dict[Op, list[Op]]:
+        """By tensor, the statements such as `out[t].add_(h)` that add to its graph."""
+        found: dict[Op, list[Op]] = {}
+        for op in function.body.ops:
+            if not op.users and op.method.endswith("_") and not self._is_grad_off(op):
+                for tensor in definitions(self.base(op)):
+                    found.setdefault(tensor, []).append(op)
         return found
 
     def _is_flagged(self, op: Op) -> bool:

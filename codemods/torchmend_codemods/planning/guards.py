@@ -183,7 +183,10 @@ class Guards:
         earlier = allocation(program, source)
         is_dense = source.method == "contiguous" and len(source.inputs) == 1
         is_dense = is_dense or bool(earlier and not earlier.inherits_strides)
-        return self._has(Feature.MEMORY_FORMATS) or (self._has(Feature.PERMUTING) and not is_dense)
+        if self._has(Feature.MEMORY_FORMATS):
+            return True
+        is_plain = not self._has(Feature.PERMUTING) and self._loops.evidence.is_row_major(source)
+        return not (is_dense or is_plain)
 
     @property
     def permutes(self) -> bool:

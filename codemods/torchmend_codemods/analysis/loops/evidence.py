@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from torchmend_codemods.analysis import names, torch_ops
@@ -26,6 +26,17 @@ _RESHAPING = words("view reshape expand")
 _MAKING = torch_ops.FACTORIES | torch_ops.NEW
 _LOWERING = words("squeeze flatten view_as expand_as mm gather")
 _MOVING = torch_ops.MOVES | words("to type type_as")
+_ROW_MAJOR = torch_ops.FACTORIES - {"tensor"} | words("contiguous new_zeros new_ones new_empty")
+_ORDER_KEEPING = (
+    allocations.CONVERSIONS
+    | torch_ops.LIKE
+    | torch_ops.REDUCTIONS
+    | words(
+        "view reshape unsqueeze squeeze detach data requires_grad_ Variable Parameter cat stack "
+        "matmul mm bmm softmax log_softmax"
+    )
+)
+_PLAIN_LAYERS = layers.SAME_SHAPE | layers.WEIGHTED
 _PRODUCTS = words("matmul mm bmm mv dot addmm linear")
 # Words in a file's path, or in a class's name, for code that nobody trains through.
 _UNTRAINED_PATH = re.compile(
@@ -79,6 +90,30 @@ class Evidence:
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
         return not program.features.mixes_floats
+
+    def is_row_major(self, value: Op) -> bool:
+        """Whether it is made only by operations that keep the usual order of dimensions."""
+        program, pending = self._program, [value]
+        for op in pending:
+            operation = program.operation(op) if op.kind is not Kind.ITEM else None
+            sources: Iterable[Op] | None = None
+            if is_only(program.local_value(op), NUMBER) or (
+                operation and operation.name in _ROW_MAJOR
+            ):
+                sources = ()
+            elif operation and ("e" in operation.letters or operation.name in _ORDER_KEEPING):
+                sources = [op for op in operation.inputs if not program.symbols.dotted(op)]
+            elif op.kind is Kind.CALL and (chains := layers.chains(program, self._sizes, op)):
+                is_plain = all(each.name in _PLAIN_LAYERS for run in chains for each in run)
+                sources = op.args[1:2] if is_plain else None
+            elif op.kind is Kind.PARAMETER and not program.graph.arguments(op):
+                sources = ()  # Nothing in the project permutes it.
+            elif not operation:
+                sources = self._origins(op)
+            if sources is None:
+                return False
+            pending += [each for each in sources if each not in pending]
+        return True
 
     def _picked_from(self, op: Op) -> Op | None:
         """The x of `values, _ = x.max(1)`."""
