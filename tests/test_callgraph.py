@@ -3,7 +3,7 @@
 import pytest
 
 from analysed import Analysed, spelled
-from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.calls import Context
 
 
 def callers(code, name="target"):

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.callgraph import CONSTRUCTORS, Call, Context, outermost
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, Context, outermost
 from torchmend_codemods.analysis.gradients import STORES, Gradients
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo

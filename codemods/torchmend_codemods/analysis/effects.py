@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.backward import Backward
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, after, before, bits, identity

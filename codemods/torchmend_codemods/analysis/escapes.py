@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, before, bits, definitions
 from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.memo import memo

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.callgraph import outermost
+from torchmend_codemods.analysis.calls import outermost
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, identity, uses
 from torchmend_codemods.analysis.memo import memo

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, key
 from torchmend_codemods.analysis.memo import memo

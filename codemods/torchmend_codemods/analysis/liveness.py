@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.backward import Backward
-from torchmend_codemods.analysis.callgraph import Context, outermost
+from torchmend_codemods.analysis.calls import Context, outermost
 from torchmend_codemods.analysis.effects import Effects, Window
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients

@@ -12,7 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.callgraph import CONSTRUCTORS, Call
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program

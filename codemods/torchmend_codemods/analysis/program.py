@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from torchmend_codemods.analysis.callgraph import Call, CallGraph
+from torchmend_codemods.analysis.callgraph import CallGraph
+from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Features
 from torchmend_codemods.analysis.ir import Kind, Op

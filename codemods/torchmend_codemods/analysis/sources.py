@@ -11,7 +11,7 @@ from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, is_sliced, key, uses
 from torchmend_codemods.analysis.memo import memo

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import names, torch_ops
-from torchmend_codemods.analysis.callgraph import CONSTRUCTORS
+from torchmend_codemods.analysis.calls import CONSTRUCTORS
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import (
     Function,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.agreement import Verdict
-from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, is_sliced, key

@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import names, torch_ops
-from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS

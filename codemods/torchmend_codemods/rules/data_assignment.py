@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.callgraph import Context
+from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.construction import Slot
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.ir import key

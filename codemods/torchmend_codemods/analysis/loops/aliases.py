@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from enum import Enum, auto
 
 from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity

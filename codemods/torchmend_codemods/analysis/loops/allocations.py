@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.calls import is_spread
 from torchmend_codemods.analysis.ir import Kind, Op, identity, uses
-from torchmend_codemods.analysis.loops.callers import is_spread, passed
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation, words
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from torchmend_codemods.analysis.ir import ANY, Kind, Op, definitions
+from torchmend_codemods.analysis.ir import Kind, Op, definitions
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import UNKNOWN, Atom, Value, is_open
-
-
-def is_spread(op: Op) -> bool:
-    """Whether it stands for the items of `*values`."""
-    return op.kind is Kind.ELEMENT and op.name == ANY
 
 
 def arguments(program: Program, parameter: Op) -> list[Op | None]:

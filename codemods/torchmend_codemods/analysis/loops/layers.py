@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
 from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.sizes import Sizes

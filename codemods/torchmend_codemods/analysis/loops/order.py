@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torchmend_codemods.analysis.calls import is_spread
 from torchmend_codemods.analysis.ir import Op, identity
-from torchmend_codemods.analysis.loops.callers import is_spread
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot
 from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number
 from torchmend_codemods.analysis.memo import memo

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.calls import is_spread
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, dominates, identity, uses
 from torchmend_codemods.analysis.loops import allocations, layers
-from torchmend_codemods.analysis.loops.callers import arguments, is_spread
+from torchmend_codemods.analysis.loops.callers import arguments
 from torchmend_codemods.analysis.loops.sizes import Frame, Ref, Size, Sizes, number, unknown
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation, words

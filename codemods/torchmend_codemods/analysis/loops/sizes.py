@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.callgraph import Call
+from torchmend_codemods.analysis.calls import Call, is_spread
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import (
     CONVERSIONS,
@@ -18,7 +18,7 @@ from torchmend_codemods.analysis.loops.allocations import (
     factory_sizes,
     shape_owner,
 )
-from torchmend_codemods.analysis.loops.callers import is_spread, passed
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.surgery import Surgery
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
