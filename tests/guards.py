@@ -62,5 +62,6 @@ def outcome(guard, folder):
     if any(each.fixes for each in held):
         opted = migrate(before, path=path, unsafe=True).source
         lines += [f"unsafe {line}" for line in changed_lines(default, opted) if line[0] == "+"]
-    lines += ["copy_ is offered"] * any(fix.form == "copy" for f in held for fix in f.fixes)
+    choices = (", ".join(fix.form for fix in each.fixes) for each in findings if each.fixes[1:])
+    lines += dict.fromkeys(f"offers {forms}" for forms in choices)
     return "\n".join(lines or ["nothing"]) + "\n"
