@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,8 +19,10 @@ from torchmend_codemods.analysis.ir import (
     definitions,
     dominates,
     identity,
+    is_sliced,
     key,
     members,
+    uses,
 )
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -34,8 +37,13 @@ from torchmend_codemods.analysis.values import (
     kinds,
 )
 
-_HARMLESS = torch_ops.METADATA | torch_ops.words("data eval train requires_grad")
-_FILLING = _HARMLESS | torch_ops.words("normal_ uniform_ zero_ fill_ copy_ mul_")
+_HARMLESS = torch_ops.METADATA | torch_ops.words("data requires_grad")
+# These methods give their receiver, so they are harmless only where the result is dropped.
+_SWITCHING = torch_ops.words("eval train")
+_FILLING = torch_ops.words("normal_ uniform_ zero_ fill_ copy_ mul_")
+# What leads to all of a module's tensors, even where it is not called.
+_REACHING = torch_ops.MODULE_METHODS | {ANY, "_parameters", "_buffers", "_modules", "__dict__"}
+_PARTS = (Kind.ATTRIBUTE, Kind.ITEM, Kind.ELEMENT)
 _BUILDING = ("__init__", "reset_parameters", "reset_running_stats", "add_module")
 _STORING = ("__setattr__", "__setitem__", "add_module", "register_module")
 # What assigning a parameter or a buffer runs.
@@ -64,7 +72,7 @@ class Construction:
         chain = list(self._owners(target))
         for depth, owner in enumerate(chain):
             for made, start in self._makers(owner, at):
-                if not self._is_new(made) or not self._is_untouched(chain[: depth + 1], start, at):
+                if not self._is_new(made) or not self._is_untouched(chain, start, at):
                     return False
                 if not all(self._keeps_to_itself(inner) for inner in chain[:depth]):
                     return False
@@ -75,7 +83,7 @@ class Construction:
     def _owners(self, op: Op) -> Iterator[Op]:
         """The tensor, its module, and the modules around that."""
         yield (op := identity(op))
-        while op.kind in (Kind.ATTRIBUTE, Kind.ITEM, Kind.ELEMENT):
+        while op.kind in _PARTS:
             yield (op := identity(op.args[0]))
 
     def _makers(self, op: Op, at: Op) -> list[tuple[Op, Op]]:
@@ -88,8 +96,11 @@ class Construction:
         if not stores or not dominates(stores[-1], at):
             return []
         store = stores[-1]
-        is_private = len(store.args[1].users) == 1 and not self._intercepts(store.args[0])
+        is_private = self._has_one_use(store.args[1]) and not self._intercepts(store.args[0])
         return [(store.args[1] if is_private else store, store)]
+
+    def _has_one_use(self, op: Op) -> bool:
+        return len(op.users) == 1 and not any(self._program.symbols.loads(op))
 
     def _intercepts(self, owner: Op) -> bool:
         """Whether storing a layer on the object runs code of the project."""
@@ -111,8 +122,8 @@ class Construction:
         program = self._program
         if made.kind is not Kind.CALL:
             return made.kind is Kind.OPERATOR and not made.name.endswith("_")
-        if made.method in _CONVERTING and not program.symbols.callee(made):
-            return len(made.receiver.users) == 1 and self._is_new(made.receiver, seen)
+        if made.method in _CONVERTING:
+            return self._has_one_use(made.receiver) and self._is_new(made.receiver, seen)
         if operation := program.operation(made):
             return not operation.aliases or operation.name in torch_ops.WRAPPERS
         layer = program.symbols.callee(made).rpartition(".")[2]
@@ -150,63 +161,86 @@ class Construction:
         )
 
     def _is_untouched(self, chain: list[Op], start: Op, at: Op) -> bool:
-        """Whether nothing between the two gets the tensor, or a module that holds it."""
-        keys = {key(op) for op in chain}
-        owners = {key(op) for op in self._owners(chain[-1])} - keys
-        for op in members(at.function, after(start, at.bit) & before([at], start.bit)):
-            for used in op.inputs:
-                if key(used) in keys and not self._is_harmless(op, used, keys, key(chain[0])):
-                    return False
-                # A method of an outer object, or a function that is given one, reaches it too.
-                is_handed = op.kind is Kind.CALL or (op.kind is Kind.ATTRIBUTE and any(op.calls()))
-                if is_handed and key(used) in owners and not self._is_harmless(op, used, keys, ()):
-                    if op.kind is not Kind.ATTRIBUTE or not self._is_sibling_layer(op):
-                        return False
-        return True
+        """Whether nothing between the two gets the tensor, or an object that holds it.
 
-    def _is_sibling_layer(self, member: Op) -> bool:
-        return all(isinstance(atom, Layer) for atom in self._program.local_value(member))
+        `chain` has the tensor and its owners. Each is followed under every name that it may have.
+        """
+        between = after(start, at.bit) & before([at], start.bit)
+        root, function = chain[-1], at.function
+        found = definitions(root)
+        if root.kind is Kind.FREE:
+            found = [op for op in function.body.named[root.name] if op.kind is Kind.FREE]
+        loads = (load for op in found for load in self._program.symbols.loads(op))
+        is_visible = root.kind is Kind.FREE or any(loads)
+        if is_visible and any(map(self._may_run_project, members(function, between))):
+            return False
+        if root is function.this:
+            found += _super_calls(function)
+        for inner in (*reversed(chain[:-1]), None):
+            pairs = [pair for op in found for pair in uses(op)]
+            if not all(self._is_harmless(*pair, inner) for pair in pairs if pair[0].bit & between):
+                return False
+            if inner:
+                found = [op for op, _ in pairs if op.kind in _PARTS and _may_be_same(op, inner)]
+        return not any(_is_named(op) for op in found if op.bit & between and op is not chain[0])
 
-    def _is_harmless(self, user: Op, used: Op, keys: set[Key], tensor: Key) -> bool:
-        kind, program = user.kind, self._program
-        if kind in (Kind.PHI, Kind.NARROW, Kind.OPAQUE, Kind.ELEMENT):
+    def _may_run_project(self, op: Op) -> bool:
+        program = self._program
+        return op.kind is Kind.CALL and not (program.operation(op) or program.symbols.callee(op))
+
+    def _is_harmless(self, user: Op, used: Op, inner: Op | None = None) -> bool:
+        """`used` is the tensor, or else an object that holds it by way of `inner`."""
+        kind = user.kind
+        if kind is Kind.OPAQUE:
             return True
         if kind is Kind.CALL:
-            operation = program.operation(user)
-            is_read = operation and not operation.aliases and "d" not in operation.letters
-            is_initialised = operation and operation.letters == torch_ops.INITIALISER
-            is_initialised = is_initialised or self._only_fills(user, used)
-            return bool(is_read or is_initialised) or program.symbols.callee(user) in _INSPECTING
-        if used.name == "data" and used.kind is Kind.ATTRIBUTE:
-            return True
-        if key(used) == tensor:
-            return user.name in _HARMLESS and (kind is Kind.ATTRIBUTE or user.name == "data")
-        if kind is Kind.STORE_ATTRIBUTE:
-            return user.args[1] is not used and (*key(used), user.name) not in keys
-        is_method = kind is Kind.ATTRIBUTE and any(user.calls()) and user.name not in _HARMLESS
-        return kind in (Kind.ATTRIBUTE, Kind.ITEM) and not is_method
+            return self._is_harmless_call(user, used)
+        if kind is Kind.ATTRIBUTE:
+            return self._is_harmless_attribute(user, inner)
+        if inner is None:
+            return kind is Kind.STORE_ATTRIBUTE and user.name == "data"
+        if kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM):
+            return user.args[1] is not used and not _may_be_same(user, inner)
+        return kind in _PARTS and not is_sliced(user)
 
-    def _only_fills(self, call: Op, used: Op) -> bool:
-        """Whether a function of the project gets the tensor, and only fills it."""
-        callees = self._program.callees(call) if used is not call.args[0] else []
-        parameters = [each for callee in callees for each in callee.parameters(used)]
-        return (
-            bool(parameters)
-            and not call.users
-            and all(
-                user.kind is Kind.ITEM or (user.kind is Kind.ATTRIBUTE and user.name in _FILLING)
-                for parameter in parameters
-                for user in parameter.users
-            )
-            and Is.PARAMETER in self._program.local_value(used)
-        )
+    def _is_harmless_attribute(self, member: Op, inner: Op | None) -> bool:
+        if member.name == "data":
+            calls = (user for user in member.users if user.kind is Kind.CALL)
+            return all(self._is_harmless_call(call, member) for call in calls)
+        if member.name in _SWITCHING:
+            return all(map(_is_dropped, member.users)) and any(member.calls())
+        return member.name in _HARMLESS or bool(inner and self._is_field(member, inner))
+
+    def _is_harmless_call(self, call: Op, used: Op) -> bool:
+        program = self._program
+        if operation := program.operation(call):
+            if operation.letters == torch_ops.INITIALISER:
+                return _is_dropped(call)
+            return not operation.aliases and "d" not in operation.letters
+        parameters = [each for callee in program.callees(call) for each in callee.parameters(used)]
+        if parameters and Is.PARAMETER in program.local_value(used):
+            return all(map(_is_only_filled, parameters))
+        return program.symbols.callee(call) in _INSPECTING
+
+    def _is_field(self, member: Op, inner: Op) -> bool:
+        """Whether the attribute gives a part of its object, and runs no code that sees the rest."""
+        program, classes = self._program, self._program.classes
+        if member.name in _REACHING:
+            return False
+        if any(member.calls()):
+            return all(isinstance(atom, Layer) for atom in program.local_value(member))
+        owner = program.local_value(member.args[0])
+        known = [atom.cls for atom in owner if isinstance(atom, Instance)]
+        if not known and member.name != inner.name:
+            return not classes.with_property(member.name)
+        return not any(classes.methods(cls, member.name) for cls in known)
 
     def _keeps_to_itself(self, member: Op) -> bool:
         """Whether its module's constructor made this attribute, and gave it to nothing else."""
-        if member.kind is not Kind.ATTRIBUTE:
-            return True
         atoms = self._module_of(member)
         classes = [atom.cls for atom in atoms if isinstance(atom, Instance)]
+        if member.kind is not Kind.ATTRIBUTE:
+            return not classes  # A container of the project may have been handed its items.
         is_known = all(
             isinstance(atom, (Instance, Layer, Inside)) or atom is Is.MODULE for atom in atoms
         )
@@ -229,13 +263,11 @@ class Construction:
                 value = access.args[1]
                 if self._intercepts(access.args[0]):
                     return False
-                if value.literal is not None and not (
-                    len(value.users) == 1 and self._is_made(value)
-                ):
+                if not self._has_one_use(value) or not self._is_made(value):
                     return False
             elif not all(
-                self._is_harmless(u, access, set(), key(access)) or self._only_initialises(u)
-                for u in access.users
+                self._is_harmless(user, used) or self._only_initialises(user)
+                for user, used in uses(access)
             ):
                 return False
         return True
@@ -261,14 +293,14 @@ class Construction:
         dotted = self._program.symbols.callee(value)
         if dotted.rpartition(".")[2] in torch_ops.LAYER_CONTAINERS:
             items = [each for given in value.args[1:] for each in _items(given)]
-            return all(len(each.users) == 1 and self._is_made(each) for each in items)
+            return all(self._has_one_use(each) and self._is_made(each) for each in items)
         return all(each.literal is None or self._is_new(each) for each in definitions(value))
 
     def _only_initialises(self, user: Op) -> bool:
         """Whether `self.layer.weight` goes no further than an initialiser."""
         if user.kind is not Kind.ATTRIBUTE or user.name not in torch_ops.PARAMETER_NAMES:
             return False
-        return all(self._is_harmless(each, user, set(), key(user)) for each in user.users)
+        return all(self._is_harmless(*pair) for pair in uses(user))
 
     @memo
     def _building(self, cls: Function) -> set[Function] | None:
@@ -281,12 +313,13 @@ class Construction:
             for f in classes.methods(each, name)
         ]
         for method in found:
-            for user in method.this.users if method.this else ():
+            selves = [method.this, *_super_calls(method)] if method.this else []
+            for user, used in (pair for each in selves for pair in uses(each)):
                 if user.kind is Kind.ATTRIBUTE:
                     own = classes.methods(cls, user.name)
                     found += [each for each in own if each not in found]
                     is_known = own or user.name in _BUILDING or user.name.startswith("register_")
-                    is_reached = any(user.calls()) or user.name in (ANY, "_parameters", "__dict__")
+                    is_reached = any(user.calls()) or user.name in _REACHING
                     if is_reached and not is_known:
                         return None
                 elif user.kind is Kind.CALL:
@@ -295,7 +328,7 @@ class Construction:
                         and user.method != "__init__"
                     ):
                         return None
-                elif user.kind is not Kind.STORE_ATTRIBUTE or user.args[1] is method.this:
+                elif user.kind is not Kind.STORE_ATTRIBUTE or user.args[1] is used:
                     return None
         is_plain = all(
             name.startswith(("torch.nn.", "abc.")) for name in classes.outside_bases(cls)
@@ -351,6 +384,39 @@ class Construction:
             if made.literal is not None:
                 found.add(Slot(False, not flag or flag.literal is True) if is_plain else None)
         return found.pop() if len(found) == 1 else None
+
+
+def _super_calls(method: Function) -> list[Op]:
+    return [call for op in method.body.named.get("super", ()) for call in op.calls()]
+
+
+def _may_be_same(one: Op, other: Op) -> bool:
+    """Whether two parts of an object may be one. A container has names as well as positions."""
+    names = (one.name, other.name)
+    is_spelled = all(map(str.isdigit, names)) or all(map(str.isidentifier, names))
+    return not is_spelled or one.name == other.name
+
+
+def _is_named(op: Op) -> bool:
+    """Whether a variable may keep it."""
+    return op in op.function.body.variables or any(user.kind is Kind.PHI for user in op.users)
+
+
+def _is_dropped(call: Op) -> bool:
+    return isinstance(call.statement, ast.Expr) and call.statement.value is call.node
+
+
+def _is_only_filled(tensor: Op) -> bool:
+    """Whether its function only inspects it, fills it, or takes its rows."""
+    for user, _ in uses(tensor):
+        if user.name in _FILLING:
+            if not any(user.calls()) or not all(map(_is_only_filled, user.calls())):
+                return False
+        elif user.kind is not Kind.ITEM and not (
+            user.kind is Kind.ATTRIBUTE and user.name in _HARMLESS
+        ):
+            return False
+    return True
 
 
 def _slot_of_layer(layer: str, name: str) -> Slot | None:
