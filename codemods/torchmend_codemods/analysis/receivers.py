@@ -46,7 +46,7 @@ class Receivers:
         if program.symbols.dotted(op) or is_option:
             return Receiver.OTHER
         value = program.value(op)
-        if is_open(value) and value.isdisjoint(TENSORS):
+        if is_open(value):
             value |= self._by_attribute_name(op)
         member = identity(op)
         if member.kind is Kind.ATTRIBUTE and member.name in torch_ops.PARAMETER_NAMES:
