@@ -31,7 +31,7 @@ def find(facts: Facts) -> Iterator[Finding]:
 def _finding(facts: Facts, call: Op) -> Finding:
     message = "a node's kind cannot hold its attribute, so the graph fails when it runs"
     value = _VALUE.fullmatch(call.args[1].name) if call.args[1].kind is Kind.CONSTANT else None
-    if value is None or not _is_number(value[3] or value[4] or "0") or "{" in value[0]:
+    if value is None or not _is_number(value[4] or "0") or "{" in value[0]:
         detail = "the value is not a plain string or number; set it with `s_`, `i_` or `f_`"
         obstacle = Obstacle(Cause.NO_EQUIVALENT, detail)
         return reports.finding(facts, call.node, call.statement, message, obstacle)

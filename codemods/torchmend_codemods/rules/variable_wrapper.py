@@ -92,17 +92,18 @@ def _exported(facts: Facts) -> Iterator[str]:
 
 
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
-    wants_grad = flag is not None and getattr(flag, "value", ...) is not False
-    template = "{0}" if is_fresh(facts, call.args[1], call, wants_grad) else "{0}.detach()"
-    parts = [facts.span(call.node.args[0])]
-    if wants_grad and flag is not None:
-        is_true = getattr(flag, "value", ...) is True
-        template += ".requires_grad_()" if is_true else ".requires_grad_({1})"
-        parts += [] if is_true else [facts.span(flag)]
-    user = only_user(call)
-    is_detached_again = user and user.method == "detach" and not wants_grad
-    whole = user if user and is_detached_again else call
-    return Replace(facts.span(whole.node), template, tuple(parts))
+    literal = getattr(flag, "value", ...) if flag else False
+    template = (
+        "{0}" if is_fresh(facts, call.args[1], call, literal is not False) else "{0}.detach()"
+    )
+    tensor, whole = facts.span(call.node.args[0]), facts.span(call.node)
+    if literal is True:
+        return Replace(whole, template + ".requires_grad_()", (tensor,))
+    if flag and literal is not False:
+        return Replace(whole, template + ".requires_grad_({1})", (tensor, facts.span(flag)))
+    if (user := only_user(call)) and user.method == "detach":
+        whole = facts.span(user.node)
+    return Replace(whole, template, (tensor,))
 
 
 def _without_idle_pairs(facts: Facts, call: Op) -> list[Edit]:
