@@ -35,6 +35,7 @@ from torchmend_codemods.analysis.values import (
     Is,
     Layer,
     Value,
+    is_open,
     kinds,
 )
 
@@ -144,7 +145,10 @@ class Construction:
     def _is_patched(self, layer: str) -> bool:
         """Whether the project replaces one of torch's layers, or how it is built."""
         members = "|".join((*_BUILDING, *_REGISTERING, "__new__"))
-        patch = re.compile(rf"\.{layer}(?:\.(?:{members}))? *= |setattr\([\w.]*\b{layer},")
+        named = rf"[\w.]*\b{layer}"
+        patch = re.compile(
+            rf"(?m)^\s*{named}(?:\.(?:{members})|(?<=\.{layer})) *= |setattr\({named},"
+        )
         return any(patch.search(file.text) for file in self._program.project.mentioning(layer))
 
     def _is_undecorated(self, function: Function) -> bool:
@@ -241,7 +245,7 @@ class Construction:
             return all(isinstance(atom, Layer) for atom in program.local_value(member))
         owner = program.local_value(member.args[0])
         known = [atom.cls for atom in owner if isinstance(atom, Instance)]
-        if not known and member.name != inner.name:
+        if is_open(owner) and member.name != inner.name:
             return not classes.with_property(member.name)
         return not any(classes.methods(cls, member.name) for cls in known)
 

@@ -75,7 +75,8 @@ def site_offsets(text: str) -> Iterator[int]:
 def data_ops(module: Module) -> list[Op]:
     found = module.named("data", site_offsets(module.text))
     # No tensor can be called, so `x.data()` is a method of something else.
-    return [op for op in found if isinstance(op.node, ast.Attribute) and not any(op.calls())]
+    members = (op for op in found if op.kind in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE))
+    return [op for op in members if isinstance(op.node, ast.Attribute) and not any(op.calls())]
 
 
 def only_user(op: Op) -> Op | None:

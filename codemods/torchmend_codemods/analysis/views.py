@@ -30,8 +30,8 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is
 _NO_VIEWS = (
     torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as contiguous")
 )
-# A place of a function's parameter, and whether it gets another storage.
-_Written = tuple[Place, bool]
+# A function, a place that its callers know too, and whether that gets another storage.
+_Written = tuple[Function, Place, bool]
 
 
 class Views:
@@ -48,7 +48,9 @@ class Views:
             whole = program.operation(op.args[0])
             if whole and "q" in whole.letters:
                 return self._base(op.args[0])
-            if program.local_value(op.args[0]).isdisjoint(TENSORS) and not is_sliced(op):
+            # `items[:]` is how lists are copied.
+            is_part = is_sliced(op) and bool(op.args[1].args)
+            if program.local_value(op.args[0]).isdisjoint(TENSORS) and not is_part:
                 return None
             return op.args[0] if self._gradients.is_tracked(op.args[0]) else None
         if op.method == "apply" and op.args[1:] and self._is_custom(op.receiver):
@@ -183,27 +185,24 @@ class Views:
     def in_callers(self, target: Op, is_repointed: bool) -> Op | None:
         """A caller's view that objects. Any does to `set_`; to a write, a brittle or hooked one."""
         given = _given(self._places.named(target), target.function)
-        view = self._upwards.nearest(*((place, True) for place in given))
-        if view and not is_repointed:
-            return self._upwards.nearest(*((place, False) for place in given))
-        return view
+        return self._upwards.nearest(*((target.function, place, is_repointed) for place in given))
 
     def _step_to_callers(self, written: _Written) -> tuple[Op | None, list[_Written]]:
-        place, is_repointed = written
+        function, place, is_repointed = written
         following = []
-        for call in self._program.graph.callers(place.root.function, False).calls:
-            given = call.argument(place.root)
-            if given is None:
-                continue
-            own = self._places.at_caller(place, call)
-            views = [*self._across(call.op, own), *(() if place.path else self.chain(given))]
+        # A method's name says enough. A function may be called through any variable.
+        for call in self._program.graph.callers(function, not function.owner).calls:
+            own, caller = self._places.at_caller(place, call), call.op.function
+            is_passed = place.root.function is function and not place.path
+            given = call.argument(place.root) if is_passed else None
+            views = [*self._across(call.op, own), *(self.chain(given) if given else ())]
             if view := next(
                 (each for each in views if is_repointed or self.is_brittle(each)), None
             ):
                 return view, []
-            if not place.path and self.is_hooked(given):
+            if given and self.is_hooked(given):
                 return given, []
-            following += [(each, is_repointed) for each in _given(own, call.op.function)]
+            following += [(caller, each, is_repointed) for each in _given(own, caller)]
         return None, following
 
     def kept(self, target: Op) -> Iterator[Op]:
@@ -247,6 +246,5 @@ def _is_distribution(program: Program, call: Op) -> bool:
 def _given(places: Iterable[Place], function: Function) -> list[Place]:
     """Those that callers may have a view of. Nobody has one of an object under construction."""
     new = function.this if function.name in CONSTRUCTORS else None
-    own = (each for each in places if each.root.function is function and each.root is not new)
-    outer = (each for each in own if each.root.kind is Kind.PARAMETER and not each.is_gradient)
-    return in_order({each.coarse for each in outer})
+    outer = (each for each in places if each.outlives(function) and each.root is not new)
+    return in_order({each.coarse for each in outer if not each.is_gradient})

@@ -21,6 +21,7 @@ from torchmend_codemods.planning import obstacles
 from torchmend_codemods.planning.wording import place, quote
 
 _TENSOR_CLASS = re.compile(r"torch\.(cuda\.)?\w*Tensor")
+_ALTERING = torch_ops.RESHAPES | torch_ops.FLAG_SETTERS
 _HOLDING = (Kind.COLLECT, Kind.STORE_ITEM, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK)
 
 
@@ -47,7 +48,9 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
     for site in head.operands:
         if site.form is Form.ASSIGNMENT:
             continue
-        if in_block and not _meets_autocast(facts, site):
+        # These would change the tensor itself, where they changed a temporary alias.
+        is_altered = any(step.method in _ALTERING for step in site.steps)
+        if in_block and not is_altered and not _meets_autocast(facts, site):
             own = [obstacles.of_receiver(facts, site)]
             own += [obstacles.of_write(facts, site)] if site.form is Form.WRITE else []
             plan = Plan([Read(facts.span(site.node), False)], obstacles.weigh(facts, site, own))

@@ -111,7 +111,7 @@ def _set(facts: Facts, head: Site) -> Plan:
     obstacle = max(filter(None, found), key=lambda each: each.fatal, default=None)
     modes = {assignments.mode_of_set(facts, site) for site in targets}
     plan = _call(facts, head, "set_", "no_grad" if modes == {"no_grad"} else "inference_mode")
-    return plan._replace(obstacle=obstacle or plan.obstacle)
+    return plan._replace(obstacle=obstacle or plan.obstacle) if plan.edits else plan
 
 
 def _call(facts: Facts, head: Site, method: str, mode: GradMode) -> Plan:
