@@ -193,6 +193,11 @@ class Guards:
         return self._has(Feature.PERMUTING, Feature.MEMORY_FORMATS)
 
     @property
+    def shows_strides(self) -> bool:
+        """Whether a value that is read back may act unlike its slot. `expand` and cuts matter."""
+        return self.permutes or any(op.method in ("view", "view_as") for op in self._fill.ops)
+
+    @property
     def may_stack_channels_last(self) -> bool:
         """`stack` and `cat` keep that layout, which only four or five dimensions can have."""
         if self.slot_axes is None or self.rank is None:

@@ -13,7 +13,7 @@ from itertools import chain, count
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, identity
+from torchmend_codemods.analysis.ir import Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import Target
 from torchmend_codemods.analysis.loops.fills import Fill, Slot
 from torchmend_codemods.edits import Replace
@@ -49,6 +49,7 @@ class Spelling:
         statements = fill.statements if in_loop else fill.statements[:-1]
         names = (n for each in statements for n in ast.walk(each) if isinstance(n, ast.Name))
         rebound = {each.id for each in names if not isinstance(each.ctx, ast.Load)}
+        stored = {key(op.args[0]) for op in fill.ops if op.kind is Kind.STORE_ITEM}
         for part in ast.walk(node):
             op = fill.function.body.at.get(part)
             if getattr(part, "id", None) in rebound:
@@ -56,6 +57,8 @@ class Spelling:
             if op and op.kind in (Kind.ATTRIBUTE, Kind.FREE) and op.node is part:
                 if sizes.varies(op) and (in_loop or len(statements) > 1):
                     return False
+            if op and op.kind is Kind.ITEM and key(op.args[0]) in stored:
+                return False
             if op and any(each.index in fill.region for each in sizes.resizes(op)):
                 return False
         return True
@@ -156,8 +159,8 @@ class Spelling:
         source, suffix = None, ""
         if op.name in ("dtype", "device"):
             target = made.dtype if op.name == "dtype" else made.device
-            is_same = target.given and (op.name == "dtype" or target.given.name == "device")
-            source = target.like or (target.given if is_same else None)
+            # What is given as a device may be a string, or lack the index that the tensor's has.
+            source = target.like or (target.given if op.name == "dtype" else None)
             suffix = f".{op.name}" * bool(target.like)
         elif op.kind is Kind.ATTRIBUTE and made.shaped_like:
             source, suffix = made.shaped_like, f".{op.name}"

@@ -236,7 +236,7 @@ class _Writer:
             ):
                 method = "reshape" if fit is Fit.LEADING_ONES else "expand"
                 found = ".squeeze(0)" * extra + self._shaping(write, method)
-            if self._fill.reads and guards.permutes and len(guards.slot_axes or "..") > 1:
+            if self._fill.reads and guards.shows_strides and len(guards.slot_axes or "..") > 1:
                 found += ".contiguous()"  # A view of it, or a random mask, depends on strides.
             found += conversion * self._casts_each + ".clone()" * guards.may_change(write)
         index = self._spell.hole(write.slot.indices[0]) if self._form is Form.ROWS else ""

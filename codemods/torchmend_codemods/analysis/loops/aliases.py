@@ -17,6 +17,7 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
+_SPECIAL = {Kind.ITEM: "__getitem__", Kind.STORE_ITEM: "__setitem__"}
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
 _HANDING_ON = torch_ops.words(
     "enumerate zip reversed list tuple min max sum abs random.choice random.choices random.sample"
@@ -49,9 +50,11 @@ class Aliases:
             is_in_place = op.name.endswith("_") and not is_only(
                 program.local_value(op.args[0]), NUMBER
             )
-            atoms = (atom for each in op.args for atom in program.local_value(each))
-            is_overloaded = any(isinstance(atom, Instance) for atom in atoms)
-            return Does.WRITE if is_in_place or is_overloaded else Does.READ
+            atoms = [atom for each in op.args for atom in program.local_value(each)]
+            if is_in_place or any(isinstance(atom, Instance) for atom in atoms):
+                return Does.WRITE
+            # `+x` is x, and `older + [x]` holds it.
+            return Does.ALIAS if op.name == "positive" or Is.CONTAINER in atoms else Does.READ
         if operation:
             is_unusual = operation.letters in (torch_ops.UNKNOWN_FUNCTION, torch_ops.COLLECTIVE)
             is_unusual = is_unusual or operation.name in _ALSO_WRITING or "**" in op.keywords
@@ -60,7 +63,8 @@ class Aliases:
             return Does.ALIAS if operation.aliases else Does.READ
         if dotted in _LOOKING or dotted.startswith(("math.", *_DRAWING)):
             return Does.READ
-        if dotted in _HANDING_ON or op.method == "append":
+        is_appended = op.method == "append" and not program.callees(op)
+        if is_appended or (dotted in _HANDING_ON and "key" not in op.keywords):
             return Does.ALIAS
         if dotted:
             return Does.WRITE
@@ -73,6 +77,15 @@ class Aliases:
             computes = all(any(each.name in layers.COMPUTING for each in run) for run in chains)
             return Does.READ if computes else Does.ALIAS
         return layers.functions(program, self._sizes, op) or Does.WRITE
+
+    def _implied(self, op: Op) -> list[Function]:
+        """The property, or the special method, that an attribute or a subscript runs."""
+        if op.kind is not Kind.ATTRIBUTE and op.kind not in _SPECIAL:
+            return []
+        classes, name = self._program.classes, _SPECIAL.get(op.kind, op.name)
+        owners = (a.cls for a in self._program.local_value(op.args[0]) if isinstance(a, Instance))
+        found = (each for cls in owners for each in classes.methods(cls, name))
+        return [each for each in found if op.kind in _SPECIAL or each.has_decorator("property")]
 
     def follow(self, start: Op) -> list[tuple[Op, Does]]:
         """Each use of a tensor, or of an alias of it, in its function."""
@@ -96,7 +109,7 @@ class Aliases:
             if kind is Kind.ATTRIBUTE and any(user.calls()):
                 yield from ((call, self._given(call, op)) for call in user.calls())
             elif kind in _HOLDING or kind is Kind.ATTRIBUTE or kind is Kind.ITEM:
-                yield user, Does.ALIAS
+                yield user, Does.WRITE if self._implied(user) else Does.ALIAS
             elif kind is Kind.CALL or kind is Kind.OPERATOR:
                 yield user, self._given(user, op)
             elif kind is Kind.STORE_ITEM or kind is Kind.STORE_ATTRIBUTE:
@@ -149,6 +162,8 @@ class Aliases:
         if isinstance(does, list):
             return [each.args[0] for callee in does for each in callee.function.body.exits]
         if does is Does.ALIAS:
+            if op.kind is Kind.OPERATOR:
+                return list(op.args)
             return list(operation.aliased if operation else op.inputs[1:])
         return [] if does is Does.READ else None
 
@@ -159,9 +174,10 @@ class Aliases:
             does = self._does(op) if op.kind in (Kind.CALL, Kind.OPERATOR) else None
             if does is Does.WRITE or self._may_write(op):
                 return False
-            for callee in does if isinstance(does, list) else ():
-                pending += [] if callee.function in seen else callee.function.body.ops
-                seen.add(callee.function)
+            called = [each.function for each in does] if isinstance(does, list) else []
+            for function in (*called, *self._implied(op)):
+                pending += [] if function in seen else function.body.ops
+                seen.add(function)
         return True
 
     def _may_write(self, op: Op) -> bool:
@@ -169,7 +185,7 @@ class Aliases:
         if op.kind is Kind.STORE_ITEM and op.args[2:]:
             return not {Is.UNKNOWN, Is.ARRAY, *TENSORS}.isdisjoint(program.local_value(op.args[0]))
         if op.kind is Kind.STORE_ATTRIBUTE:
-            return op.name in ("data", "requires_grad")
+            return op.name in ("data", "real", "imag", "requires_grad")
         if op.kind is Kind.CALL and not program.operation(op):
             chains = layers.chains(program, self._sizes, op) or []
             return any(layers.writes_itself(layer) for run in chains for layer in run)

@@ -160,6 +160,8 @@ def converted(program: Program, made: Allocation, operation: Operation) -> Alloc
         made = made._replace(dtype=Target(method=name))
     elif name in torch_ops.MOVES:
         made = made._replace(device=Target(None, name, *given[:1]))
+    elif any(TENSORS.intersection(passed(program, each)) for each in given if name == "fill_"):
+        made = made._replace(is_plain=False)  # That tensor gets a gradient.
     for each in given if name in ("to", "type", "type_as") else ():
         spelled = names.name_of(each)
         is_dotted = program.symbols.dotted(each).startswith("torch.")
@@ -192,6 +194,6 @@ def _with_target(program: Program, made: Allocation, axis: str, given: Op) -> Al
     else:
         target = Target(None, "to", given)
     # None means the default to a factory, but "as it is" to `to`.
-    may_be_none = not is_borrowed and axis == "dtype" and Is.NONE in passed(program, given)
+    may_be_none = not is_borrowed and Is.NONE in passed(program, given)
     made = made._replace(is_plain=made.is_plain and not may_be_none)
     return made._replace(dtype=target) if axis == "dtype" else made._replace(device=target)

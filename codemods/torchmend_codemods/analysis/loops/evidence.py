@@ -10,7 +10,7 @@ from functools import partial
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, key
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, key, uses
 from torchmend_codemods.analysis.loops import allocations, layers
 from torchmend_codemods.analysis.loops.callers import arguments, passed
 from torchmend_codemods.analysis.loops.fills import Fill
@@ -81,7 +81,7 @@ class Evidence:
                     sources = list(op.args[1:2])
             elif picked := self._picked_from(op):
                 sources = [picked]
-            else:
+            elif not self._is_filled_elsewhere(op):
                 sources = self._origins(op)
                 if sources and op.kind is Kind.PHI:  # As in `total = 0`.
                     sources = [each for each in sources if type(each.literal) not in (int, float)]
@@ -90,6 +90,15 @@ class Evidence:
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
         return not program.features.mixes_floats
+
+    def _is_filled_elsewhere(self, op: Op) -> bool:
+        """Whether it is a list or a dictionary to which other functions may add."""
+        program = self._program
+        if op.kind is not Kind.COLLECT or op.name == "tuple":
+            return False
+        return any(program.symbols.loads(op)) or any(
+            user.kind is Kind.STORE_ATTRIBUTE or program.callees(user) for user, _ in uses(op)
+        )
 
     def is_row_major(self, value: Op) -> bool:
         """Whether it is made only by operations that keep the usual order of dimensions."""

@@ -118,7 +118,7 @@ class Orders:
         """Whether the list holds the slot by the time of the read."""
         at, size, write = fill.function.body.at, self._sizes.of, fill.looped[-1]
         op, index = at[read.node], size(at[read.indices[0]])
-        if not fill.loops_around(op.statement):
+        if fill.statements[-1] not in fill.loops_around(op.statement):
             done = [each for each in fill.writes if each.op.index < op.index]
             return index.constant is not None and 0 <= index.constant < len(done)
         lag = (size(at[write.slot.indices[0]]) - index).constant

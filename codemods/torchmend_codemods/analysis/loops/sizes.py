@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
@@ -26,7 +27,10 @@ from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.torch_ops import words
 from torchmend_codemods.analysis.values import TENSORS, Instance, is_only, kinds
 
-_RESIZING = words("append appendleft extend insert pop popleft remove clear add_ mul_ update")
+_RESIZING = words(
+    "append appendleft extend insert pop popleft popitem remove discard clear add_ sub_ mul_ "
+    "update difference_update intersection_update"
+)
 _SAME_SHAPE = CONVERSIONS | words("contiguous detach data Variable Parameter requires_grad_")
 _Term = tuple[frozenset[Hashable], int]  # Unknowns that are multiplied, and their coefficient.
 
@@ -149,9 +153,12 @@ class Sizes:
         module = op.function.module
         if op.kind is Kind.FREE:
             return any(op.name in names for names in module.declared.values())
+        helped = (
+            each for f in self._with_helpers(op.function) for each in f.body.named.get(op.name, ())
+        )
         return any(
             each.kind is Kind.STORE_ATTRIBUTE or any(u.name in _RESIZING for u in each.users)
-            for each in self._accesses(module, op.name)
+            for each in chain(self._accesses(module, op.name), helped)
             if each.function.name != "__init__" or each.function is op.function
         )
 
@@ -229,15 +236,21 @@ class Sizes:
 
     @memo
     def reshapes(self, function: Function) -> bool:
-        """Whether the function, or one that it calls for its effect, changes a shape in place."""
-        names, pending = torch_ops.RESHAPES, [function]
-        for each in pending if any(map(self._program.project.mentioning, names)) else ():
-            if not names.isdisjoint(each.body.named):
-                return True
-            given = (op for op in each.body.ops if op.kind is Kind.CALL and op.inputs[1:])
-            calls = (call for op in given if not op.users for call in self._program.callees(op))
-            pending += {call.function for call in calls}.difference(pending)
-        return False
+        """Whether the function, or a helper, changes a shape in place."""
+        names = torch_ops.RESHAPES
+        return any(map(self._program.project.mentioning, names)) and any(
+            not names.isdisjoint(each.body.named) for each in self._with_helpers(function)
+        )
+
+    @memo
+    def _with_helpers(self, function: Function) -> list[Function]:
+        """The function, and those that it calls for their effect."""
+        found = [function]
+        for each in found:
+            unused = (op for op in each.body.ops if not op.users)
+            calls = (call for op in unused for call in self._program.callees(op))
+            found += {call.function for call in calls}.difference(found)
+        return found
 
     def extent(self, tensor: Op, axis: int, frame: Frame | None = None) -> Size:
         """`tensor.size(axis)`."""

@@ -32,7 +32,7 @@ class Trips:
         """Whether the placeholder cannot be empty along the axes that the loop fills."""
         slot = fill.looped[0].slot
         extents = (self._sizes.extent(fill.made, slot.dim + n) for n in range(len(slot.indices)))
-        if self._orders.of(fill) and _needs_a_round(fill):
+        if self._orders.of(fill) and (fill.writes != fill.looped or _needs_a_round(fill)):
             return True
         return all(self._is_positive(fill, each) for each in extents)
 
