@@ -11,6 +11,7 @@ from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
 from torchmend_codemods.analysis.loops import layers
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -18,6 +19,7 @@ from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
 _SPECIAL = {Kind.ITEM: "__getitem__", Kind.STORE_ITEM: "__setitem__"}
+_PROPERTY = ("property", "setter")
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
 _HANDING_ON = torch_ops.words(
     "enumerate zip reversed list tuple min max sum abs random.choice random.choices random.sample"
@@ -80,12 +82,12 @@ class Aliases:
 
     def _implied(self, op: Op) -> list[Function]:
         """The property, or the special method, that an attribute or a subscript runs."""
-        if op.kind is not Kind.ATTRIBUTE and op.kind not in _SPECIAL:
+        if op.kind not in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE, *_SPECIAL):
             return []
         classes, name = self._program.classes, _SPECIAL.get(op.kind, op.name)
-        owners = (a.cls for a in self._program.local_value(op.args[0]) if isinstance(a, Instance))
+        owners = (a.cls for a in passed(self._program, op.args[0]) if isinstance(a, Instance))
         found = (each for cls in owners for each in classes.methods(cls, name))
-        return [each for each in found if op.kind in _SPECIAL or each.has_decorator("property")]
+        return [each for each in found if op.kind in _SPECIAL or each.has_decorator(*_PROPERTY)]
 
     def follow(self, start: Op) -> list[tuple[Op, Does]]:
         """Each use of a tensor, or of an alias of it, in its function."""

@@ -38,6 +38,13 @@ _ORDER_KEEPING = (
 )
 _PLAIN_LAYERS = layers.SAME_SHAPE | layers.WEIGHTED
 _PRODUCTS = words("matmul mm bmm mv dot addmm linear")
+# Their other operands are sizes or indices, or must have the dtype of the first.
+_UNPROMOTING = (
+    _PRODUCTS
+    | _MAKING
+    | torch_ops.LIKE
+    | words("gather index_select masked_fill repeat pad layer_norm conv1d conv2d conv3d")
+)
 # Words in a file's path, or in a class's name, for code that nobody trains through.
 _UNTRAINED_PATH = re.compile(
     r"(?<![a-z])(?:inference|metrics|quantiz(?:ers|ation|ed)|gguf|gptq|awq|fp[48]|int[48])(?![a-z\d])"
@@ -148,18 +155,18 @@ class Evidence:
             return None
         if "q" in operation.letters and name not in ("chunk", "split", "unbind"):
             return None  # One of the results may be indices.
-        if "e" in operation.letters or name in ("lerp", "outer", "einsum"):
-            values = {each: known(self._sizes.resolve(each).op) for each in operation.inputs}
-            if any(Is.COMPLEX in value for value in values.values()):
-                return None
-            return [each for each in values if not self._is_number(each)] or None
-        return None if name == "type" else list(operation.inputs[:1])
+        if "e" not in operation.letters and ("v" in operation.letters or name in _UNPROMOTING):
+            return None if name == "type" else list(operation.inputs[:1])
+        if any(Is.COMPLEX in known(self._sizes.resolve(each).op) for each in operation.inputs):
+            return None
+        return [each for each in operation.inputs if not self._is_number(each)] or None
 
     def _is_number(self, op: Op) -> bool:
+        """Or an option, or a tuple of numbers."""
         op = self._sizes.resolve(op).op
-        if op.kind is Kind.OPERATOR:
+        if op.kind is Kind.OPERATOR or (op.kind is Kind.COLLECT and op.name == "tuple"):
             return all(map(self._is_number, op.args))
-        return is_only(passed(self._program, op), NUMBER)
+        return op.kind is Kind.CONSTANT or is_only(passed(self._program, op), NUMBER)
 
     def _only_moves(self, op: Op, operation: torch_ops.Operation) -> bool:
         made = allocations.converted(self._program, allocations.Allocation(op), operation)
@@ -251,7 +258,8 @@ class Evidence:
             width = size(first.args[1]) - size(first.args[0]) if is_range else None
             is_head = first.name == "slice" and ast.unparse(first.node) in (":1", "-1:")
             return first.literal is None or is_head or width == number(1)
-        if name == "unsqueeze" or "keepdim" in operation.keywords:
+        keeps = name in torch_ops.REDUCTIONS and given[2:]
+        if name == "unsqueeze" or keeps or "keepdim" in operation.keywords:
             return any(each.literal == 0 for each in given[1:])
         sizes = given[name in _RESHAPING or name.startswith("new") :]
         is_sized = name in _RESHAPING | _MAKING and sizes

@@ -149,23 +149,23 @@ class Sizes:
         return any("=" in line or "setattr" in line for line in filter(pattern.search, lines))
 
     def varies(self, op: Op) -> bool:
-        """Whether an attribute or an outer variable may be set again while a function runs."""
-        module = op.function.module
-        if op.kind is Kind.FREE:
-            return any(op.name in names for names in module.declared.values())
-        helped = (
-            each for f in self._with_helpers(op.function) for each in f.body.named.get(op.name, ())
-        )
+        """Whether an attribute or an outer variable may be set or resized while a function runs."""
+        module, helpers = op.function.module, self._with_helpers(op.function)
+        if op.kind is Kind.FREE and any(op.name in names for names in module.declared.values()):
+            return True
+        helped = (each for helper in helpers for each in helper.body.named.get(op.name, ()))
         return any(
-            each.kind is Kind.STORE_ATTRIBUTE or any(u.name in _RESIZING for u in each.users)
+            (each.kind, op.kind) == (Kind.STORE_ATTRIBUTE, Kind.ATTRIBUTE)
+            or (each.kind is op.kind and any(user.name in _RESIZING for user in each.users))
             for each in chain(self._accesses(module, op.name), helped)
             if each.function.name != "__init__" or each.function is op.function
         )
 
     @memo
     def _accesses(self, module: Module, name: str) -> list[Op]:
-        """Those that may set the attribute, or call a method on it."""
-        found = re.finditer(rf"\.{name}(?:\.(?:{'|'.join(_RESIZING)})\(|[^()\n]*=)", module.text)
+        """Those that may set an attribute of that name, or resize what has the name."""
+        pattern = rf"{name}\.(?:{'|'.join(_RESIZING)})\(|\.{name}[^()\n]*="
+        found = re.finditer(pattern, module.text)
         return list(module.named(name, [match.start() for match in found]))
 
     def _name(self, op: Op, frame: Frame | None) -> Hashable:
@@ -206,7 +206,8 @@ class Sizes:
         is_tensor = is_only(self._program.local_value(op), TENSORS)
         changes = [] if is_tensor else self.resizes(op)
         changes = [each for each in changes if each.index < index or each.block.loop]
-        if any(each.index > index for each in changes):
+        is_shared = not is_tensor and identity(op).kind in (Kind.ATTRIBUTE, Kind.FREE)
+        if any(each.index > index for each in changes) or (is_shared and self.varies(identity(op))):
             return unknown((op, index))
         return unknown((key(op), *changes)) if changes else self.extent(op, 0, frame)
 
