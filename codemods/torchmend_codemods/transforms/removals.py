@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from torchmend_codemods.edits import Remove
 from torchmend_codemods.transforms.code import Code, Place
-from torchmend_codemods.transforms.steps import Job, Step, writing
+from torchmend_codemods.transforms.steps import Job, Step, deleting, writing
 from torchmend_codemods.transforms.tokens import comments
 
 
@@ -34,7 +34,7 @@ def plan(job: Job, edits: list[Remove]) -> Iterator[Step]:
             and code.line(first.node.lineno - 1).strip() == "else:"
             and "#" not in code.text[start:end]
         ):
-            yield writing(start, end, "")
+            yield deleting(code, start, end)
         else:
             yield from of_places(code, own[1:])
 
@@ -55,7 +55,7 @@ def of_places(code: Code, places: list[Place]) -> Iterator[Step]:
         # Of the gaps on both sides the wider one stays, and none at the start of a block.
         is_first = first == 1 or code.line(first - 1).endswith(":")
         last += below if is_first else min(above, below)
-        yield writing(code.line_start(first), code.line_start(last + 1), "")
+        yield deleting(code, code.line_start(first), code.line_start(last + 1))
 
 
 def _blank_lines(code: Code, line: int, direction: int) -> int:

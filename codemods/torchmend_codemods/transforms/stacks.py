@@ -19,7 +19,7 @@ from torchmend_codemods.transforms.fragments import (
     stands_alone,
     with_parentheses,
 )
-from torchmend_codemods.transforms.steps import Job, Level, Step, run_steps, writing
+from torchmend_codemods.transforms.steps import Job, Level, Step, deleting, run_steps, writing
 
 _HOLE = re.compile(r"\{(\d+):(\d+)\}")
 _WIDTH = 88  # A longer conditional expression reads better as a statement.
@@ -123,7 +123,7 @@ class _Builder:
                 before = code.text[code.line_start(first - 1) : span.start]
                 if not (before + code.text[span.end : code.line_start(last + 2)]).strip():
                     span = Span(span.start, code.line_start(last + 2))
-                yield Step(span, Level.BLOCK, lambda inner: "")
+                yield deleting(code, *span)
 
     def writing(self, place: Place, writes: list[_Write]) -> Iterator[Step]:
         code, node = self._code, place.node

@@ -63,6 +63,17 @@ def writing(start: int, end: int, text: str) -> Step:
     return Step(Span(start, end), Level.BLOCK, lambda inner: text)
 
 
+def deleting(code: Code, start: int, end: int) -> Step:
+    """The step that takes out whole lines. Lines that other steps add after one of them stay."""
+
+    def added(inner: Inner) -> str:
+        ends = map(code.line_end, range(code.line_at(start), code.line_at(end - 1) + 1))
+        texts = (inner(Span(at, at)) for at in ends)
+        return "".join(f"{text[1:]}\n" for text in texts if text.startswith("\n"))
+
+    return Step(Span(start, end), Level.BLOCK, added)
+
+
 class _Nest(NamedTuple):
     step: Step
     inside: list[_Nest]
