@@ -23,6 +23,11 @@ from pathlib import Path
 TOP = Path(__file__).resolve().parent.parent
 LIBRARY = "torchmend_codemods"
 MODULES = [
+    *(f"planning/{m}.py" for m in ("loops", "guards", "stacks", "spelling")),
+    "rules/placeholder_*.py",
+    *(f"analysis/loops/{m}.py" for m in ("order", "trips", "aliases", "evidence", "fills")),
+    *(f"analysis/loops/{m}.py" for m in ("allocations", "layers", "surgery", "callers")),
+    *(f"analysis/loops/{m}.py" for m in ("sizes", "shapes")),
     "rules/[dguv]*.py",
     *(f"planning/{m}.py" for m in ("assignments", "blocks", "obstacles", "reads", "fresh_tensors")),
     *(f"analysis/{m}.py" for m in ("construction", "agreement", "views", "receivers")),
