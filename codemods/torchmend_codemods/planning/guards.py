@@ -143,10 +143,8 @@ class Guards:
         if given and given.kind is Kind.ATTRIBUTE and given.name == "dtype":
             like = given.args[0]
         is_single = given and self._facts.program.symbols.dotted(given) == "torch.float32"
-        is_default = is_single or (not given and fill.allocation.dtype.method in ("", "float"))
-        if not self._facts.program.features.mixes_floats and (
-            default(like) if like else is_default
-        ):
+        is_default = is_single or fill.allocation.dtype.method in ("", "float")
+        if default(like) if like else is_default:
             if all(default(write.value) for write in fill.writes):
                 return False
         owners = {key(each) for each in (like, fill.made) if each}

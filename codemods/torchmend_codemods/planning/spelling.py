@@ -55,7 +55,7 @@ class Spelling:
             if getattr(part, "id", None) in rebound:
                 return False
             if op and op.kind in (Kind.ATTRIBUTE, Kind.FREE) and op.node is part:
-                if sizes.varies(op) and (in_loop or len(statements) > 1):
+                if sizes.varies(op) and len(statements) > 1:
                     return False
             if op and op.kind is Kind.ITEM and key(op.args[0]) in stored:
                 return False
