@@ -13,12 +13,19 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.calls import Call
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, before, bits, definitions
+from torchmend_codemods.analysis.ir import (
+    ANY,
+    Function,
+    Kind,
+    Op,
+    before,
+    bits,
+    definitions,
+    identity,
+)
 from torchmend_codemods.analysis.layouts import Layouts
-from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.temporaries import CONSUMING, Temporaries
+from torchmend_codemods.analysis.temporaries import CONSUMING, Temporaries, is_mode
 from torchmend_codemods.analysis.torch_ops import Operation, words
 from torchmend_codemods.analysis.values import (
     TENSORS,
@@ -31,16 +38,15 @@ from torchmend_codemods.analysis.values import (
     leaves,
 )
 
-_LOOKING = CONSUMING - {"copy.deepcopy"} | words(
+_LOOKING = CONSUMING - {"copy.deepcopy", "type"} | words(
     "torch.is_tensor torch.autograd.grad torch.autograd.backward torch.nn.utils.clip_grad_norm_ "
     "torch.nn.utils.clip_grad_value_"
 )
 # Their result holds the very objects that they are given, and so sees a new storage too.
-_HOLDING = words("copy.deepcopy super torch.compile") | {
+_HOLDING = words("copy.deepcopy type super torch.compile") | {
     f"torch.nn.{name}" for name in ("Sequential", "ModuleList", "ModuleDict", "DataParallel")
 }
 _HOLDING |= {"torch.nn.parallel.DistributedDataParallel"}
-_ITERATING = library.ITERATING | {"torch.nn.ParameterList"}
 # These libraries have no parameters of their own to hand out.
 _PLAIN_LIBRARIES = (
     *("math.", "numpy.", "random.", "time.", "os.", "argparse.", "torch.utils.data."),
@@ -56,7 +62,7 @@ _SAME_OBJECT = torch_ops.MOVES | {*torch_ops.CASTS, "to", "type", "type_as", "co
 _OF_OPTIMIZERS = words("param_groups state defaults")
 _NO_STORAGE = torch_ops.METADATA | words("grad requires_grad is_leaf")
 _PASSING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ENTER))
-_IDLE = frozenset((Kind.OPAQUE, Kind.ASSERT, Kind.EXIT, Kind.DEFINE))
+_IDLE = frozenset((Kind.ASSERT, Kind.EXIT, Kind.DEFINE))
 
 # Where a use hands the tensor, or its holder, on to. None for an escape.
 _Onward = list[Op] | None
@@ -86,9 +92,10 @@ class Escapes:
     def _is_foreign(self, op: Op) -> bool:
         program = self._program
         dotted = program.symbols.callee(op)
-        if not dotted and _is_handed_on(op) and program.symbols.dotted(op).count(".") > 1:
-            dotted = program.symbols.dotted(op)
-        is_known = dotted in _LOOKING | _HOLDING | _ITERATING or _builds(dotted)
+        named = program.symbols.dotted(op)
+        if named.count(".") > named.startswith("torch.") and _is_handed_on(op):
+            dotted = named
+        is_known = dotted in _LOOKING | _HOLDING | library.ITERATING or _builds(dotted)
         is_known = is_known or dotted.startswith(_PLAIN_LIBRARIES)
         return bool(dotted and not is_known and not program.operation(op)) or op.name == "grad_fn"
 
@@ -160,7 +167,7 @@ class Escapes:
         for op in pending:
             onward = self._named(op)
             for user in op.users:
-                found = self._use(user, op)
+                found = None if store and _gives_away(user, op) else self._use(user, op)
                 if found is None and not (
                     store and user.function is store.function and last & user.bit
                 ):
@@ -172,7 +179,7 @@ class Escapes:
 
     def _after_last(self, makers: list[Op], store: Op | None) -> int:
         """The operations that the store cannot follow, unless the tensor is made anew."""
-        if store is None or any(op.function is not store.function for op in makers):
+        if store is None or makers != [identity(store.args[0])]:
             return 0
         return ~before([store], bits(makers)) & ~store.bit
 
@@ -188,19 +195,35 @@ class Escapes:
         if kind in _PASSING:
             return None if isinstance(user.node, ast.pattern) else [user]
         if kind in (Kind.ELEMENT, Kind.UNPACK, Kind.ITEM):
+            if user.args[0] is not used:
+                return [] if self._keeps_no_stranger(user.args[0]) else None
             is_keyed = kind is Kind.ITEM and type(user.args[1].literal) is str
-            return self._item(user, [] if is_keyed else [used]) if user.args[0] is used else []
+            return self._item(user, [] if is_keyed else [used])
         if kind is Kind.ATTRIBUTE:
             return self._member(user) if user.args[0] is used else []
         if kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM, Kind.STORE_FREE):
             return self._store(user, used)
         if kind in (Kind.RETURN, Kind.YIELD):
             return self._result(user.function)
-        if operation := self._program.operation(user):
+        if operation := self._temporaries.operation(user, used):
             return self._operand(user, operation, used)
         if kind is Kind.CALL:
             return self._argument(user, used) if used in user.inputs[1:] else self._call(user)
-        return [] if kind in _IDLE else None
+        return [] if kind in _IDLE or (kind is Kind.OPAQUE and user.name != "key") else None
+
+    def _keeps_no_stranger(self, container: Op) -> bool:
+        """Whether a key that it is given can be found only where the search looks anyway."""
+        return self._is_of_optimizer(container) or is_only(self._program.known(container), TENSORS)
+
+    def _is_of_optimizer(self, op: Op) -> bool:
+        return op.kind is Kind.ATTRIBUTE and op.name in self._optimizer_fields
+
+    @cached_property
+    def _optimizer_fields(self) -> frozenset[str]:
+        """Those of their names that the project gives to nothing else."""
+        stored = (op.name for op in self.ops if op.kind is Kind.STORE_ATTRIBUTE)
+        declared = (f.body.bindings for f in self._functions if f.is_class)
+        return _OF_OPTIMIZERS.difference(stored, *declared)
 
     def _alias(self, op: Op) -> _Onward:
         return None if self._temporaries.is_kept(op) else []
@@ -210,7 +233,7 @@ class Escapes:
         for container in containers:
             value = self._program.known(container)
             has_rows = Is.UNKNOWN in value or not kinds(value) or not value.isdisjoint(TENSORS)
-            if has_rows and container.name not in _OF_OPTIMIZERS and self._alias(op) is None:
+            if has_rows and not self._is_of_optimizer(container) and self._alias(op) is None:
                 return None
         return [op]
 
@@ -246,7 +269,7 @@ class Escapes:
             if is_only(self._program.local_value(container), TENSORS):
                 return [store] * (used is container)
             is_held = used not in store.args[1:] or isinstance(store.node, _COMPREHENSIONS)
-            return [store] if is_held or container.name in _OF_OPTIMIZERS else None
+            return [store] if is_held or self._is_of_optimizer(container) else None
         if used is value:
             is_storage = store.name in ("data", "grad", ANY)
             return None if is_storage else [*self._reads[store.name], *self._reads[ANY]]
@@ -264,7 +287,7 @@ class Escapes:
         found = list(self._callers[function])
         if function.name in ("forward", "__call__") or function in self._handed_on:
             # A layer that gets the result next may give a view of it.
-            return None if self._keeps_unseen_result else found
+            return None if self._keeps_unseen_result else found + self._layer_inputs
         return found + [call for op in self._reads[function.name] for call in op.calls()]
 
     def _operand(self, op: Op, operation: Operation, used: Op) -> _Onward:
@@ -287,11 +310,13 @@ class Escapes:
 
     def _argument(self, call: Op, used: Op) -> _Onward:
         dotted = self._program.symbols.callee(call)
-        if callees := self._callees(call):
+        if callees := self._temporaries.callees(call):
             return [each for callee in callees for each in callee.parameters(used)] or None
+        if dotted == "torch.autograd.grad" and used in (*call.args[3:], *call.keywords.values()):
+            return None  # A gradient may be a view of the one that is handed in.
         if dotted in _LOOKING or dotted.startswith("math."):
             return []
-        if dotted in _ITERATING:
+        if dotted in library.ITERATING:
             return self._item(call, [used] * (used in library.iterated(dotted, call)))
         if dotted in _HOLDING or (dotted.startswith("torch.optim.") and _builds(dotted)):
             return [call]
@@ -300,14 +325,10 @@ class Escapes:
         is_known = call.method in ("format", "append", "extend", "insert") or _is_super(call)
         return [] if is_known or self._temporaries.consumes(call) else None
 
-    @memo
-    def _callees(self, op: Op) -> list[Call]:
-        """What a call runs, where that is nothing but the project's own functions."""
-        found = self._program.known_callees(op)
-        value = self._program.known(op.args[0]) if found else frozenset()
-        is_whole = all(isinstance(atom, (Function, Method, Instance)) for atom in kinds(value))
-        is_plain = all(_is_mode(each) for call in found for each in call.function.decorators)
-        return found if is_whole and is_plain else []
+    @cached_property
+    def _layer_inputs(self) -> list[Op]:
+        passes = (each for each in self._functions if each.name == "forward")
+        return [op for each in passes for op in each.body.parameters.values()]
 
     @cached_property
     def _keeps_unseen_result(self) -> bool:
@@ -317,7 +338,7 @@ class Escapes:
         program = self._program
         if op.kind is not Kind.CALL or program.symbols.callee(op) or program.operation(op):
             return False
-        return not self._callees(op) and op.method not in _HARMLESS_METHODS
+        return not self._temporaries.callees(op) and op.method not in _HARMLESS_METHODS
 
     @cached_property
     def _is_readable(self) -> bool:
@@ -347,14 +368,14 @@ class Escapes:
     def _callers(self) -> dict[Function, list[Op]]:
         found = defaultdict(list)
         for op in self.ops:
-            for call in self._callees(op):
+            for call in self._temporaries.callees(op):
                 found[call.function].append(op)
         return found
 
     @cached_property
     def _handed_on(self) -> set[Function]:
         """The functions that are used as values, or that a decorator gets."""
-        found = {f for f in self._functions if not all(map(_is_mode, f.decorators))}
+        found = {f for f in self._functions if not all(map(is_mode, f.decorators))}
         for op in self.ops:
             is_name = op.kind in (Kind.DEFINE, Kind.FREE, Kind.IMPORT, Kind.ATTRIBUTE)
             if is_name and _is_handed_on(op):
@@ -392,7 +413,6 @@ def _is_super(call: Op) -> bool:
     return call.method == "__init__" and call.receiver.kind is Kind.CALL
 
 
-def _is_mode(decorator: Op) -> bool:
-    """Whether a decorator leaves the arguments and the result alone."""
-    name = (decorator.args[0] if decorator.kind is Kind.CALL else decorator).name
-    return name.endswith(("no_grad", "enable_grad", "staticmethod", "classmethod", "property"))
+def _gives_away(user: Op, used: Op) -> bool:
+    """Whether an object gets it, and so torch's code for modules and optimizers may hand it out."""
+    return _is_super(user) or (user.kind is Kind.STORE_ATTRIBUTE and used is user.args[1])

@@ -193,7 +193,7 @@ class Expressions(Builder):
     def _Dict(self, node: ast.Dict) -> Op:
         keyed, others = {}, []
         for key, value in zip(node.keys, node.values, strict=True):
-            name = _key(self.value(key)) if key else ANY
+            name = self._dict_key(key) if key else ANY
             item = self.value(value)
             if name != ANY:
                 keyed[name] = item
@@ -202,6 +202,12 @@ class Expressions(Builder):
         op = self.emit(Kind.COLLECT, node, "dict", tuple(others))
         self.add_keywords(op, keyed)
         return op
+
+    def _dict_key(self, node: ast.expr) -> str:
+        key = self.value(node)
+        if key.kind is not Kind.CONSTANT:
+            self.emit(Kind.OPAQUE, node, "key", (key,))  # The dict holds on to it.
+        return _key(key)
 
     def _ListComp(self, node: ast.ListComp | ast.DictComp | ast.GeneratorExp) -> Op:
         contexts, heads = self.contexts, []
@@ -224,7 +230,7 @@ class Expressions(Builder):
                 self.value(test)
                 self.narrow(test, True)
         if isinstance(node, ast.DictComp):
-            self.value(node.key)
+            self._dict_key(node.key)
         item = self.value(node.value if isinstance(node, ast.DictComp) else node.elt)
         filled = self.emit(Kind.STORE_ITEM, node, ANY, (growing, item))
         self.add_inputs(growing, [filled])

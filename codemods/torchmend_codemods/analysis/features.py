@@ -86,9 +86,10 @@ class Feature(Enum):
         "parametrizations vector_to_parameters gradient_as_bucket_view flatten_parameters "
         "FullyShardedDataParallel fully_shard ZeroRedundancyOptimizer swap_tensors data_ptr "
         "functional_call _weight from_dlpack to_dlpack tie_weights CUDAGraph "
-        "attrgetter methodcaller _parameters _apply",
-        "assign mmap prune",
-        r"(?:assign|mmap)\s*=\s*(?!False)|utils(?:\.| import )prune",
+        "attrgetter methodcaller _parameters _apply _load_from_state_dict ParameterList "
+        "ParameterDict",
+        "assign mmap prune locals globals",
+        r"(?:assign|mmap)\s*=\s*(?!False)|utils(?:\.| import )prune|(?:local|global)s\(\)",
     )
 
     def __init__(self, words: str, candidates: str = "", pattern: str = "") -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, identity, key
+from torchmend_codemods.analysis.ir import Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import Sources
@@ -79,10 +79,21 @@ class Layouts:
             (each, op.args[0]) for each in callees for op in each.function.body.exits if op.args
         ]
         return bool(results) and all(
-            len(result.users) == 1
+            self._is_private(result)
             and not callee.function.decorators[callee.function.has_decorator("staticmethod") :]
             and self.is_update(target, result, _Inside(callee, inside), trusts_twins)
             for callee, result in results
+        )
+
+    def _is_private(self, op: Op) -> bool:
+        """Whether one operation gets it, once; and the same of all that it is an alias of."""
+        op = identity(op)
+        users, operation = [user for user, _ in uses(op)], self._program.operation(op)
+        return (
+            len(users) == 1
+            and (users[0].block is op.block or not users[0].block.loop)
+            and not any(self._program.symbols.loads(op))
+            and all(map(self._is_private, operation.aliased if operation else ()))
         )
 
     def _is_scalar(self, op: Op, inside: _Inside | None) -> bool:
@@ -137,7 +148,7 @@ class Layouts:
     def is_dense(self, op: Op) -> bool:
         """Whether it is a new tensor, which shares no storage and has no gaps or repeats."""
         operation = self._program.operation(identity(op))
-        if not operation:
+        if not operation or "out" in operation.keywords:
             return False
         name, subject = operation.name, operation.subject
         if operation.adopted:
@@ -149,8 +160,7 @@ class Layouts:
             and (operation.writes or name in _SAME_LAYOUT)
             and name not in torch_ops.RESHAPES
         ):
-            is_private = subject not in subject.function.body.variables or len(subject.users) == 1
-            return is_private and self.is_dense(subject)
+            return self._is_private(subject) and self.is_dense(subject)
         inner = filter(None, map(self._program.operation, operation.inputs))
         is_permuted = any(each.name in _PERMUTING for each in inner)
         return "e" in operation.letters and not operation.aliases and not is_permuted

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import cached_property
+
 from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.ir import Kind, Op, key, uses
+from torchmend_codemods.analysis.calls import Call
+from torchmend_codemods.analysis.ir import Function, Kind, Op, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import TENSORS, Layer, is_only
+from torchmend_codemods.analysis.torch_ops import Operation
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Instance,
+    Is,
+    Layer,
+    Method,
+    is_only,
+    is_open,
+    kinds,
+)
 
 # They keep nothing of what they are given.
 CONSUMING = library.NUMBER_FUNCTIONS | torch_ops.words(
@@ -17,21 +31,19 @@ CONSUMING = library.NUMBER_FUNCTIONS | torch_ops.words(
 class Temporaries:
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._quiet: dict[Function, bool] = {}
 
     def is_only_for(self, store: Op) -> bool:
         """Whether nothing but the assignment gets the value, once for each time that it is made."""
         value, variables = store.args[1], store.function.body.variables
         while value not in variables and (operation := self._program.operation(value)):
-            if len(value.users) > 1 or not operation.aliased:
+            if not operation.aliased:
                 break
             value = operation.aliased[0]
-        if value not in variables:
-            return len(value.users) == 1
         operation = self._program.operation(value)
-        is_local = value.function.outer is not None and value.block is store.block
         return (
-            is_local
-            and not (operation and operation.aliases)
+            (value not in variables or self._is_local(value, [store]))
+            and not (operation and operation.aliased)
             and all(
                 user.statement is store.statement
                 or (user.index < store.index and not self._is_kept_by(user, used))
@@ -41,50 +53,90 @@ class Temporaries:
 
     @memo
     def is_kept(self, op: Op) -> bool:
-        """Whether an alias may outlast the assignment that it was made for, or its statement."""
-        if op in op.function.body.variables and not self._feeds_one_assignment(op):
+        """Whether an alias may still be in use when some `x.data = y` runs."""
+        body = op.function.body
+        if op in body.variables and not self._is_local(op, op.users):
             return True
-        if any(op in inner.defaults.values() for inner in op.function.body.defined.values()):
+        if any(op in inner.defaults.values() for inner in body.defined.values()):
             return True
-        return any(self._is_kept_by(user, op) for user in op.users)
+        last = max((each.index for user in op.users for each in (user, *user.calls())), default=0)
+        is_quiet = self._is_quiet(body.ops[op.index + 1 : last])
+        return not is_quiet or any(self._is_kept_by(user, op) for user in op.users)
 
-    def _feeds_one_assignment(self, op: Op) -> bool:
-        """Whether a local variable is last used by the first `x.data = y` that follows it."""
-        ops = op.function.body.ops[op.index : op.block.end]
-        store = next((each for each in ops if each.kind is Kind.STORE_ATTRIBUTE), None)
-        if not store or store.name != "data" or not op.function.outer or op.function.body.defined:
-            return False
-        between = (each for each in ops[: store.index - op.index] if each.kind is Kind.CALL)
-        is_quiet = all(
-            each.statement is store.statement or self._program.operation(each) for each in between
+    def _is_local(self, variable: Op, users: Iterable[Op]) -> bool:
+        """Whether only its function reads it, and no loop or branch lies before the users."""
+        function = variable.function
+        return (
+            bool(function.outer and not function.is_class)
+            and all(user.block is variable.block for user in users)
+            and not any(self._program.symbols.loads(variable))
         )
-        return is_quiet and all(op.index < user.index <= store.index for user in op.users)
+
+    def _is_quiet(self, ops: Iterable[Op]) -> bool:
+        """Whether no assignment can run among them."""
+        return not any(map(self._may_assign, ops))
+
+    def _may_assign(self, op: Op) -> bool:
+        if op.kind is Kind.STORE_ATTRIBUTE:
+            return op.name == "data"
+        if op.kind is not Kind.CALL:
+            return op.kind is Kind.YIELD or op.name == "await"
+        if callees := self.callees(op):
+            return not all(self._runs_quietly(each.function) for each in callees)
+        is_plain = self._program.symbols.callee(op).startswith(("math.", "numpy."))
+        is_plain = is_plain or bool(self._program.operation(op) and op.method != "backward")
+        return not is_plain and not self.consumes(op)
+
+    def _runs_quietly(self, function: Function) -> bool:
+        if function not in self._quiet:
+            self._quiet[function] = False  # That is the answer for a recursive one.
+            self._quiet[function] = self._is_quiet(function.body.ops)
+        return self._quiet[function]
 
     def _is_kept_by(self, user: Op, used: Op) -> bool:
-        program = self._program
-        if user.kind is Kind.ATTRIBUTE and any(user.calls()):
-            return any(self._is_kept_by(call, used) for call in user.calls())
-        if user.kind is Kind.OPAQUE or user.name in torch_ops.METADATA:
-            return False
-        if user.kind is Kind.STORE_ITEM:
-            is_copy = is_only(program.local_value(user.args[0]), TENSORS)
-            return used is not user.args[0] and not is_copy
-        if user.kind is Kind.STORE_ATTRIBUTE:
-            is_itself = user.name == "data" and key(used) == key(user.args[0])
-            return used is user.args[1] and not is_itself
-        if operation := program.operation(user):
-            is_stored_back = user.kind is Kind.OPERATOR and operation.writes and used.name == "data"
-            is_alias = used in operation.aliased or used is operation.adopted
-            return operation.name == "set_" or (
-                is_alias and not is_stored_back and self.is_kept(user)
-            )
-        if user.kind is Kind.COLLECT:
+        if user.kind is Kind.ATTRIBUTE:
+            if user.name in torch_ops.METADATA:
+                return False
+            if any(user.calls()):
+                return any(self._is_kept_by(call, used) for call in user.calls())
+        if user.kind is Kind.OPAQUE:
+            return user.name == "key"
+        if user.kind is Kind.COLLECT or (user.kind is Kind.STORE_ITEM and used is user.args[0]):
             return self.is_kept(user)
-        if callees := program.known_callees(user):
+        if user.kind is Kind.STORE_ITEM:
+            return not is_only(self._program.local_value(user.args[0]), TENSORS)
+        if user.kind is Kind.STORE_ATTRIBUTE:
+            is_itself = user.node is user.statement or key(used) == key(user.args[0])
+            return used is user.args[1] and not (user.name == "data" and is_itself)
+        if operation := self.operation(user, used):
+            is_alias = used in operation.aliased or used is operation.adopted
+            return operation.name in torch_ops.RESHAPES or (is_alias and self.is_kept(user))
+        if callees := self.callees(user):
             parameters = [each for callee in callees for each in callee.parameters(used)]
-            is_read = all(self._is_operand(use, each) for each in parameters for use in each.users)
-            return not parameters or not is_read
+            return not parameters or self._may_assign(user) or any(map(self.is_kept, parameters))
         return not self.consumes(user)
+
+    def operation(self, user: Op, used: Op) -> Operation | None:
+        """The torch operation that gets a value, unless that may be a set's `add` or a list's `+`."""
+        program, operation = self._program, self._program.operation(user)
+        if operation and user.kind is Kind.OPERATOR:
+            values = [program.known(each) for each in user.args if each.name != "data"]
+            may_join = operation.plain_name == "add" and sum(map(is_open, values)) > 1
+            return None if may_join or any(Is.CONTAINER in each for each in values) else operation
+        if operation and user.method and not program.symbols.callee(user):
+            is_tensor = user.receiver.name == "data" or user.method.endswith("_")
+            is_tensor = is_tensor or is_only(program.known(user.receiver), TENSORS)
+            return operation if is_tensor or used is user.receiver else None
+        return operation
+
+    @memo
+    def callees(self, op: Op) -> list[Call]:
+        """What a call runs, where that is nothing but the project's own functions."""
+        found = self._program.known_callees(op)
+        value = self._program.known(op.args[0]) if found else frozenset()
+        is_whole = all(isinstance(atom, (Function, Method, Instance)) for atom in kinds(value))
+        is_plain = all(is_mode(each) for call in found for each in call.function.decorators)
+        return found if is_whole and is_plain else []
 
     def consumes(self, call: Op) -> bool:
         """Whether it is a call of a builtin, or of torch, that keeps none of its arguments."""
@@ -96,11 +148,16 @@ class Temporaries:
             and (atom.name in torch_ops.PLAIN_LAYERS or atom.name.endswith(("Loss", "Cell")))
             for atom in value
         )
-        is_loading = call.method == "load_state_dict" and not self._program.callees(call)
+        is_loading = call.method == "load_state_dict" and not self._has_own_loader
         return bool(is_computing) or is_loading or self._program.symbols.callee(call) in CONSUMING
 
-    def _is_operand(self, user: Op, used: Op) -> bool:
-        operation = self._program.operation(next(user.calls(), user))
-        return user.kind is Kind.OPAQUE or bool(
-            operation and used not in (*operation.aliased, operation.adopted)
-        )
+    @cached_property
+    def _has_own_loader(self) -> bool:
+        files = self._program.project.mentioning("load_state_dict")
+        return any("def load_state_dict" in file.text for file in files)
+
+
+def is_mode(decorator: Op) -> bool:
+    """Whether a decorator leaves the arguments and the result alone."""
+    name = (decorator.args[0] if decorator.kind is Kind.CALL else decorator).name
+    return name.endswith(("no_grad", "enable_grad", "staticmethod", "classmethod", "property"))

@@ -166,7 +166,9 @@ class Operation(NamedTuple):
         if not self.aliases:
             return ()
         takes_several = self.name.startswith(_ALIASING_ALL)
-        return self.operands if takes_several else self.inputs[:1]
+        if takes_several:
+            return self.operands
+        return (self.subject,) if self.subject else self.inputs[:1]
 
     @property
     def adopted(self) -> Op | None:
