@@ -26,6 +26,9 @@ MODULES = [
     "rules/[dguv]*.py",
     *(f"planning/{m}.py" for m in ("assignments", "blocks", "obstacles", "reads", "fresh_tensors")),
     *(f"analysis/{m}.py" for m in ("construction", "agreement", "views", "receivers")),
+    *(f"analysis/{m}.py" for m in ("escapes", "temporaries", "holders", "layouts", "sources")),
+    *(f"analysis/{m}.py" for m in ("purity", "laziness", "liveness", "effects", "reflection")),
+    "analysis/sites.py",
 ]
 # One byte for each mutant, in a file, so that the commands that tests start share them.
 REACHED, OFF = 1, 2

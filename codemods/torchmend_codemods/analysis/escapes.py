@@ -25,7 +25,7 @@ from torchmend_codemods.analysis.ir import (
 )
 from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.temporaries import CONSUMING, Temporaries, is_mode
+from torchmend_codemods.analysis.temporaries import CONSUMING, Temporaries
 from torchmend_codemods.analysis.torch_ops import Operation, words
 from torchmend_codemods.analysis.values import (
     TENSORS,
@@ -60,6 +60,7 @@ _HARMLESS_METHODS = (
 _METHODS = {ANY, *torch_ops.MODULE_METHODS, *torch_ops.TABLE}
 _SAME_OBJECT = torch_ops.MOVES | {*torch_ops.CASTS, "to", "type", "type_as", "contiguous"}
 _OF_OPTIMIZERS = words("param_groups state defaults")
+_EMPTY_BASES = words("object abc.ABC torch.nn.Module")
 _NO_STORAGE = torch_ops.METADATA | words("grad requires_grad is_leaf")
 _PASSING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ENTER))
 _IDLE = frozenset((Kind.ASSERT, Kind.EXIT, Kind.DEFINE))
@@ -105,7 +106,7 @@ class Escapes:
         treated = [
             each for op in self.ops for leaf in self._leaves(op) for each in definitions(leaf)
         ]
-        made = filter(self._layouts.is_dense, treated)
+        made = filter(self._layouts.is_floating, filter(self._layouts.is_dense, treated))
         reached = self._reach([*filter(self._gives_parameters, self.ops), *made]) or set()
         bases = (self._program.classes.outside_bases(f) for f in self._functions if f.is_class)
         is_whole = (
@@ -167,7 +168,7 @@ class Escapes:
         for op in pending:
             onward = self._named(op)
             for user in op.users:
-                found = None if store and _gives_away(user, op) else self._use(user, op)
+                found = None if store and self._gives_away(user, op) else self._use(user, op)
                 if found is None and not (
                     store and user.function is store.function and last & user.bit
                 ):
@@ -176,6 +177,12 @@ class Escapes:
             pending += [each for each in dict.fromkeys(onward) if each not in reached]
             reached.update(onward)
         return reached
+
+    def _gives_away(self, user: Op, used: Op) -> bool:
+        """Whether a library may hand a leaf out, to where only the search for parameters looks."""
+        if user.kind in (Kind.RETURN, Kind.YIELD):
+            return user.function in self._handed_on
+        return _is_super(user) or (user.kind is Kind.STORE_ATTRIBUTE and used is user.args[1])
 
     def _after_last(self, makers: list[Op], store: Op | None) -> int:
         """The operations that the store cannot follow, unless the tensor is made anew."""
@@ -240,7 +247,7 @@ class Escapes:
     def _member(self, member: Op) -> _Onward:
         program, name = self._program, member.name
         owner = kinds(program.known(member.args[0]))
-        if owner and all(isinstance(a, Instance) and self._defines(a.cls, name) for a in owner):
+        if owner and all(isinstance(a, Instance) and self._defines(a.cls, member) for a in owner):
             return []  # It is followed from where it is stored, or returned.
         if name in _NO_STORAGE or program.symbols.dotted(member):
             return []
@@ -256,10 +263,11 @@ class Escapes:
             return None if call.inputs[1:] else self._alias(call)
         return [call] if name in _HARMLESS_METHODS or _is_super(call) else None
 
-    def _defines(self, cls: Function, name: str) -> bool:
-        return bool(
-            self._program.classes.stores(cls, name) or self._program.classes.member(cls, name)
-        )
+    def _defines(self, cls: Function, member: Op) -> bool:
+        """Whether it can only be what the project gave the class, and no field of a layer's."""
+        classes, name = self._program.classes, member.name
+        is_own = any(member.calls()) or _EMPTY_BASES.issuperset(classes.outside_bases(cls))
+        return is_own and bool(classes.stores(cls, name) or classes.member(cls, name))
 
     def _store(self, store: Op, used: Op) -> _Onward:
         if store.kind is Kind.STORE_FREE:
@@ -280,10 +288,10 @@ class Escapes:
         return [] if is_new and self._temporaries.is_only_for(store) else None
 
     def _result(self, function: Function) -> _Onward:
-        if function.has_decorator("property", "cached_property"):
-            return self._reads[function.name]
-        if function.name.startswith("__") and function.name != "__call__":
+        if function.is_wrapped or (function.name.startswith("__") and function.name != "__call__"):
             return None
+        if function.has_decorator("property"):
+            return self._reads[function.name]
         found = list(self._callers[function])
         if function.name in ("forward", "__call__") or function in self._handed_on:
             # A layer that gets the result next may give a view of it.
@@ -375,7 +383,7 @@ class Escapes:
     @cached_property
     def _handed_on(self) -> set[Function]:
         """The functions that are used as values, or that a decorator gets."""
-        found = {f for f in self._functions if not all(map(is_mode, f.decorators))}
+        found = {f for f in self._functions if f.is_wrapped}
         for op in self.ops:
             is_name = op.kind in (Kind.DEFINE, Kind.FREE, Kind.IMPORT, Kind.ATTRIBUTE)
             if is_name and _is_handed_on(op):
@@ -411,8 +419,3 @@ def _is_handed_on(op: Op) -> bool:
 
 def _is_super(call: Op) -> bool:
     return call.method == "__init__" and call.receiver.kind is Kind.CALL
-
-
-def _gives_away(user: Op, used: Op) -> bool:
-    """Whether an object gets it, and so torch's code for modules and optimizers may hand it out."""
-    return _is_super(user) or (user.kind is Kind.STORE_ATTRIBUTE and used is user.args[1])

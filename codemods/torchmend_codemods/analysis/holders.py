@@ -57,7 +57,7 @@ class Holders:
                 found += [e for each in given if each for e in definitions(each) if e not in found]
             elif op.kind is Kind.FREE and (bound := self._program.symbols.bindings(op)):
                 found += [e for each in bound for e in definitions(each) if e not in found]
-            elif self._layouts.is_dense(op):
+            elif self._layouts.is_dense(op) and self._layouts.is_floating(op):
                 makers.add(op)
             else:
                 return frozenset()

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchmend_codemods.analysis.project import Module
 
 ANY = "*"  # Stands for a name or a key that the source does not spell.
+_PLAIN_DECORATORS = ("no_grad", "enable_grad", "staticmethod", "classmethod", "property")
 
 
 class Kind(IntEnum):
@@ -200,6 +201,12 @@ class Function:
 
     def has_decorator(self, *names: str) -> bool:
         return any(op.name.rpartition(".")[2] in names for op in self.decorators)
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether a decorator may change or keep its arguments or its result."""
+        named = (op.args[0] if op.kind is Kind.CALL else op for op in self.decorators)
+        return any(op.name.rpartition(".")[2] not in _PLAIN_DECORATORS for op in named)
 
     @cached_property
     def this(self) -> Op | None:

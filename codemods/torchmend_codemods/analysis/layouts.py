@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
@@ -11,13 +12,15 @@ from torchmend_codemods.analysis.ir import Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import Sources
+from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import TENSORS, Is, is_only, is_open
 
-_SIZED = (torch_ops.FACTORIES | torch_ops.NEW) - {"tensor", "new_tensor", "normal"}
+_SIZED = (torch_ops.FACTORIES | torch_ops.NEW) - {"tensor", "new_tensor", "normal", "full"}
 _SAME_LAYOUT = torch_ops.MOVES | torch_ops.words(
     "Parameter Variable requires_grad_ to type float detach contiguous data"
 )
 _PERMUTING = frozenset(Feature.PERMUTING.words) | {"t", "T", "mT"}
+_FLOATING = torch_ops.words("empty zeros ones rand randn eye linspace Tensor FloatTensor float")
 _SIZES = frozenset({Is.NUMBER})
 _PARAMETERS = frozenset({Is.PARAMETER})
 
@@ -80,7 +83,7 @@ class Layouts:
         ]
         return bool(results) and all(
             self._is_private(result)
-            and not callee.function.decorators[callee.function.has_decorator("staticmethod") :]
+            and not callee.function.is_wrapped
             and self.is_update(target, result, _Inside(callee, inside), trusts_twins)
             for callee, result in results
         )
@@ -164,6 +167,33 @@ class Layouts:
         inner = filter(None, map(self._program.operation, operation.inputs))
         is_permuted = any(each.name in _PERMUTING for each in inner)
         return "e" in operation.letters and not operation.aliases and not is_permuted
+
+    def is_floating(self, op: Op) -> bool:
+        """Whether a new tensor surely holds no integers, to which `copy_` would round."""
+        operation = self._program.operation(op := identity(op))
+        if not operation or _needs_gradient(op, operation):
+            return bool(operation)
+        if "dtype" in operation.keywords:
+            return operation.keywords["dtype"].name.startswith("float")
+        if operation.name in ("full", "tensor"):
+            return any(type(getattr(node, "value", 0)) is float for node in ast.walk(op.node))
+        subject = operation.subject
+        is_kept = subject and ("k" in operation.letters or operation.name in _SAME_LAYOUT)
+        return operation.name in _FLOATING or bool(
+            subject and is_kept and self.is_floating(subject)
+        )
+
+
+def _needs_gradient(op: Op, operation: Operation) -> bool:
+    """Only a floating tensor can."""
+    flag = op.argument(1 if operation.name == "Parameter" else -1, "requires_grad")
+    if flag or operation.name in ("Parameter", "requires_grad_"):
+        return all(each.literal is True for each in ([flag] if flag else operation.operands[1:]))
+    return any(
+        user.name == "requires_grad_"
+        or (user.name == "requires_grad" and user.args[-1].literal is True)
+        for user in op.users
+    )
 
 
 def _undetached(op: Op) -> Op:

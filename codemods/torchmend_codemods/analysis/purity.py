@@ -156,8 +156,7 @@ class Purity:
             if is_field and self._laziness.may_cache(op, FALLBACKS):
                 return False
             return not any(
-                self._impure.ask(getter) or getter.has_decorator("cached_property")
-                for getter in self._getters(op)
+                self._impure.ask(getter) or getter.is_wrapped for getter in self._getters(op)
             )
         if op.kind is Kind.ITEM:
             if self._laziness.makes_missing_item(op) or self._laziness.may_cache(
@@ -194,12 +193,7 @@ class Purity:
             return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
         if callees := program.callees(op):
             return not any(
-                self._impure.ask(call.function)
-                or (
-                    call.function.decorators
-                    and not call.function.has_decorator("staticmethod", "classmethod", "no_grad")
-                )
-                for call in callees
+                self._impure.ask(call.function) or call.function.is_wrapped for call in callees
             )
         is_plain = op.method in LISTING or op.method in library.CONTAINER_METHODS
         return is_plain or bool(

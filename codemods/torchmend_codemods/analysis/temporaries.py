@@ -117,7 +117,7 @@ class Temporaries:
         return not self.consumes(user)
 
     def operation(self, user: Op, used: Op) -> Operation | None:
-        """The torch operation that gets a value, unless that may be a set's `add` or a list's `+`."""
+        """The torch operation that gets a value, unless it may be a set's `add` or a list's `+`."""
         program, operation = self._program, self._program.operation(user)
         if operation and user.kind is Kind.OPERATOR:
             values = [program.known(each) for each in user.args if each.name != "data"]
@@ -135,7 +135,7 @@ class Temporaries:
         found = self._program.known_callees(op)
         value = self._program.known(op.args[0]) if found else frozenset()
         is_whole = all(isinstance(atom, (Function, Method, Instance)) for atom in kinds(value))
-        is_plain = all(is_mode(each) for call in found for each in call.function.decorators)
+        is_plain = not any(call.function.is_wrapped for call in found)
         return found if is_whole and is_plain else []
 
     def consumes(self, call: Op) -> bool:
@@ -155,9 +155,3 @@ class Temporaries:
     def _has_own_loader(self) -> bool:
         files = self._program.project.mentioning("load_state_dict")
         return any("def load_state_dict" in file.text for file in files)
-
-
-def is_mode(decorator: Op) -> bool:
-    """Whether a decorator leaves the arguments and the result alone."""
-    name = (decorator.args[0] if decorator.kind is Kind.CALL else decorator).name
-    return name.endswith(("no_grad", "enable_grad", "staticmethod", "classmethod", "property"))

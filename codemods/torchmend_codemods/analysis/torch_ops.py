@@ -153,7 +153,7 @@ class Operation(NamedTuple):
     def aliases(self) -> bool:
         """Whether the result may share its subject's storage."""
         if "v" not in self.letters:
-            return False
+            return self.name in ("dequantize", "resize")  # Their schemas do not say so.
         if self.name == "einsum":
             return len(self.operands) == 2
         is_optional = "w" in self.letters and self.letters != UNKNOWN_FUNCTION
