@@ -21,7 +21,7 @@ from torchmend_codemods.analysis.places import Place, Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
-from torchmend_codemods.analysis.values import Inside, Instance, Is, Layer, Value
+from torchmend_codemods.analysis.values import Inside, Instance, Is, Layer, Value, leaves
 
 _PRODUCTS = torch_ops.words("mul matmul mm bmm mv dot")
 _RUNNING_MODULES = torch_ops.words("functional_call checkpoint checkpoint_sequential data_parallel")
@@ -32,7 +32,10 @@ _NO_FORWARD = (
 )
 _INERT = ("torch.nn.", "torch.optim.", "torch.utils.data", "torch.cuda.", "numpy.", "tqdm")
 _RENORMING = Layer("Embedding", is_varied=True)
-_RESETTING = torch_ops.words("step load_state_dict reset_parameters reset_running_stats")
+_WRITING_LAYERS = {_RENORMING, *(Layer(f"InstanceNorm{n}d") for n in "123")}
+_RESETTING = torch_ops.words(
+    "step load_state_dict reset_parameters reset_running_stats update_parameters"
+)
 _ACTIVE = frozenset((Kind.CALL, Kind.OPERATOR, Kind.ITEM, Kind.STORE_ITEM))
 
 
@@ -361,8 +364,9 @@ class Effects:
                 found |= self._places.at_caller(place, call)
         if op.method in _RESETTING and not program.callees(op):
             found |= {place.plus(ANY) for place in named(op.receiver)}
-        if op.kind is Kind.CALL and _RENORMING in program.local_value(op.args[0]):
-            found |= {place.plus("weight") for place in named(op.args[0])}
+        called = leaves(program.local_value(op.args[0])) if op.kind is Kind.CALL else set()
+        if not called.isdisjoint(_WRITING_LAYERS):
+            found |= {place.plus(ANY) for place in named(op.args[0])}
         return found
 
     def targets(self, op: Op) -> list[Op]:

@@ -80,18 +80,35 @@ class Holders:
         )
 
     def _meets_other_model(self, store: Op) -> bool:
-        """Whether `zip` pairs x with parameters that were built otherwise, and may be larger."""
+        """Whether `zip` pairs x with parameters that may have another shape, or other strides."""
         paired = key(store.args[0])[0]
         if not isinstance(paired, Op):
             return False
         paired = paired.args[0] if paired.kind is Kind.UNPACK else paired
         ops = store.function.body.ops[paired.block.start : paired.block.end]
         zipped = [op for op in ops if op.kind is Kind.ELEMENT and op.node is paired.node]
-        return len(zipped) > 1 and len(frozenset().union(*map(self._blueprints, zipped))) > 1
+        if len(zipped) < 2:
+            return False
+        blueprints = frozenset().union(*map(self._blueprints, zipped))
+        return len(blueprints) > 1 or "" in blueprints or not self._are_row_major
+
+    @cached_property
+    def _are_row_major(self) -> bool:
+        """Whether every parameter and gradient that the project makes has the usual strides."""
+        layouts, made = self._layouts, []
+        for op in self._escapes.ops:
+            if op.kind is Kind.STORE_ATTRIBUTE and op.name in ("data", "grad"):
+                target, value = op.args
+                made += [value] * (not layouts.is_update(target, value, trusts_twins=True))
+            elif self._program.symbols.callee(op).endswith(".Parameter"):
+                made.append(op)
+        return all(
+            op.literal is None or op.node is op.statement or layouts.is_row_major(op) for op in made
+        )
 
     @memo
     def _blueprints(self, op: Op) -> frozenset[str]:
-        """The text of each call that may have built the model."""
+        """The text of each call that may have built the model; "" for one that builds several."""
         places, program, found = self._places, self._program, set[str]()
         pending = [op]
         for each in pending:
@@ -100,5 +117,8 @@ class Holders:
                 if dotted == "copy.deepcopy":
                     pending += {identity(root.args[-1])}.difference(pending)
                 elif root.kind is Kind.CALL and places.has_parameters(root):
-                    found.add(ast.unparse(root.node))
+                    callers = program.graph.callers(root.function).calls
+                    is_repeated = root.block.loop or callers[1:]
+                    is_fixed = all(each.kind is Kind.CONSTANT for each in root.inputs[1:])
+                    found.add("" if is_repeated and not is_fixed else ast.unparse(root.node))
         return frozenset(found)

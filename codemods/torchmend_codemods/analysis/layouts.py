@@ -128,6 +128,18 @@ class Layouts:
         is_parameter = [is_only(program.value(each), _PARAMETERS) for each in (target, op)]
         return is_parameter[0] and (is_gradient or is_parameter[1])
 
+    def is_row_major(self, op: Op) -> bool:
+        """Whether a factory made it, and only elementwise operations have followed."""
+        operation = self._program.operation(identity(op))
+        if operation is None:
+            return self._dtypes.is_number(op)
+        if operation.name in _SIZED or (operation.name.endswith("Tensor") and self.is_dense(op)):
+            return True
+        if operation.name in _SAME_LAYOUT or operation.writes:
+            is_kept = operation.name not in torch_ops.RESHAPES
+            return is_kept and all(map(self.is_row_major, operation.operands[:1]))
+        return "e" in operation.letters and all(map(self.is_row_major, operation.inputs))
+
     def may_adopt(self, given: Op) -> bool:
         """False where a legacy constructor gets a size or a list, and so makes new storage."""
         value = self._program.known(given)

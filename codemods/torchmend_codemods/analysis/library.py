@@ -118,7 +118,8 @@ def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
     if name == "to":
         named = [op for op in operation.operands[1:] if op.name.startswith(("int", "uint", "long"))]
         found |= {atom for op in named for atom in _of_dtype(op, value)}
-    if name in _INTEGER_RESULTS or (name == "tensor" and _holds_integers(operation.subject)):
+    data = operation.inputs[name == "full" :][:1] if name in ("tensor", "full") else ()
+    if name in _INTEGER_RESULTS or any(map(_holds_integers, data)):
         found |= set() if "dtype" in operation.keywords else {Is.INTEGER}
     if (
         name in ("tensor", "as_tensor")

@@ -141,13 +141,24 @@ class Liveness:
             callers = graph.callers(function)
             if file := next((each for each in callers.unreadable if "backward" in each.text), None):
                 return Conflict(Why.UNREADABLE, at, file=file), []
-            if callers.calls:
+            # A library that is handed the function may call it several times in a row.
+            is_handed = any(
+                call.given is None and call.op.kind is Kind.CALL for call in callers.calls
+            )
+            is_handed = is_handed and (
+                at.kind is not Kind.CALL or bool(self._program.operation(at))
+            )
+            if callers.calls and not (is_handed and self._saves_any(function, outer)):
                 is_early = is_early or bool(self._before_backward(function) & at.bit)
                 return None, [
                     (function, each, is_early) for each in in_order({p.coarse for p in outer})
                 ]
-        saved = (save.place for save in self._effects.saved_by(function) if save.place)
-        return Conflict(Why.REPEATED, at) if overlap(saved, outer) else None, []
+        return Conflict(Why.REPEATED, at) if self._saves_any(function, outer) else None, []
+
+    def _saves_any(self, function: Function, places: list[Place]) -> bool:
+        return overlap(
+            (save.place for save in self._effects.saved_by(function) if save.place), places
+        )
 
     @memo
     def _before_backward(self, function: Function) -> int:

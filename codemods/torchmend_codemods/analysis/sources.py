@@ -260,8 +260,11 @@ class Sources:
             self.axis == "dtype" and not value.isdisjoint(_OTHER_DTYPES)
         ):
             return [Source(Role.IS, op)]
-        if name == "tensor" and operation.subject and not self._is_literal(operation.subject):
-            return [Source(Role.IS, op)]
+        if name == "tensor" and operation.subject:
+            if self.axis == "dtype" and self._is_given_integer(operation.subject):
+                return [Source(Role.IS, fixed="long")]
+            if not self._is_literal(operation.subject):
+                return [Source(Role.IS, op)]
         if name.endswith("Tensor") and name not in ("Tensor", "FloatTensor"):
             return [Source(Role.IS, fixed=name)]
         is_cuda = ".cuda." in self._program.symbols.callee(op) and self.axis == "device"
@@ -273,6 +276,15 @@ class Sources:
             if data.kind is Kind.COLLECT
             else self.is_number(data)
         )
+
+    def _is_given_integer(self, data: Op) -> bool:
+        """Whether it is an argument, or a list of one, that some caller spells as an integer."""
+        data = data.args[0] if data.kind is Kind.COLLECT and len(data.args) == 1 else data
+        given = self._program.graph.arguments(data) if data.kind is Kind.PARAMETER else ()
+        passed = (
+            op.args[0].args if op.kind is Kind.ELEMENT else [op] for op in filter(None, given)
+        )
+        return any(type(op.literal) is int for ops in passed for op in ops)
 
     def _target(self, op: Op, operation: Operation) -> list[Source]:
         """What a conversion converts to, along this axis; nothing where this is none."""

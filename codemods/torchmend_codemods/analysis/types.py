@@ -484,6 +484,8 @@ class Types:
             for cls in self._classes.records_with(name):
                 yield from NOTHING.union(*map(self._solver.ask, self._classes.methods(cls, name)))
             yield from library.operation_result(operation, self.value)
+        elif name in ("rsample", "log_prob"):  # Of a distribution.
+            yield Is.TENSOR
         elif name in torch_ops.METADATA:
             yield Is.NUMBER
         elif name.removeprefix("named_") not in _LISTS:

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import names, torch_ops
-from torchmend_codemods.analysis.calls import CONSTRUCTORS
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, outermost
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import (
+    ANY,
     Function,
     Kind,
     Op,
@@ -16,15 +17,14 @@ from torchmend_codemods.analysis.ir import (
     definitions,
     identity,
     is_sliced,
-    key,
     uses,
 )
 from torchmend_codemods.analysis.memo import memo
-from torchmend_codemods.analysis.places import Place, Places, in_order, overlap
+from torchmend_codemods.analysis.places import GRAD, Place, Places, in_order, overlap
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, leaves
 
 # They give the tensor itself, or a copy; neither is a view.
 _NO_VIEWS = (
@@ -206,23 +206,51 @@ class Views:
         return None, following
 
     def kept(self, target: Op) -> Iterator[Op]:
-        """The views of the same attribute that the methods of its class store."""
-        root, *steps = key(target)
-        if not isinstance(root, Op) or not steps or not isinstance(steps[0], str):
-            return
-        paths = {place.path for place in self._places.named(target)}
-        classes = (a.cls for a in self._program.local_value(root) if isinstance(a, Instance))
-        fields = (op for cls in classes for op in self._program.classes.fields(cls, str(steps[0])))
-        for method in dict.fromkeys(op.function for op in sorted(fields, key=position)):
-            mine = [Place(method.this, path) for path in paths if method.this]
-            for view in self._stored_views(method):
-                if overlap(self._places.named(view), mine):
-                    yield view
+        """The views of the tensor that its module, or one around that, stores."""
+        for root, path in in_order(self._places.named(target)):
+            atoms = self._program.known(root) if path and GRAD not in path else ()
+            for cls in sorted((a.cls for a in atoms if isinstance(a, Instance)), key=repr):
+                yield from self._kept_in(cls, path)
+
+    @memo
+    def _kept_in(self, cls: Function, path: tuple[str, ...]) -> list[Op]:
+        classes, found, owners = self._program.classes, [], [(cls, path)]
+        for owner, (name, *rest) in owners:
+            inherited = (
+                each for base in classes.lineage(owner) for each in base.body.defined.values()
+            )
+            methods = (
+                list(inherited)
+                if name == ANY
+                else [op.function for op in classes.fields(owner, name)]
+            )
+            for method in dict.fromkeys(methods):
+                mine = [Place(method.this, (name, *rest))] if method.this else []
+                found += [
+                    view
+                    for view in self._stored_views(method)
+                    if (name != ANY or self._is_of_parameter(view))
+                    and overlap(self._viewed(view), mine)
+                ]
+                for store in _stores(method) if name == ANY or rest else ():
+                    atoms = (
+                        leaves(self._program.local_value(store.stored))
+                        if name in (ANY, store.name)
+                        else ()
+                    )
+                    parts = sorted((a.cls for a in atoms if isinstance(a, Instance)), key=repr)
+                    inner = [(each, (ANY,) if name == ANY else tuple(rest)) for each in parts]
+                    owners += [each for each in inner if each not in owners]
+        return found
 
     @memo
     def _stored_views(self, method: Function) -> list[Op]:
-        stores = (op for op in method.body.ops if op.kind is Kind.STORE_ATTRIBUTE)
-        return [op.args[1] for op in stores if op.name != "data" and self._base(op.args[1])]
+        """Those that go into an attribute or an outer variable, alone or in a container."""
+        found = [store.stored for store in _stores(method) if store.name != "data"]
+        for op in found:
+            is_holder = op.kind in (Kind.COLLECT, Kind.PHI, Kind.STORE_ITEM)
+            found += [each for each in op.inputs * is_holder if each not in found]
+        return [op for op in found if self._base(op)]
 
     @cached_property
     def freed(self) -> set[str]:
@@ -236,6 +264,16 @@ class Views:
             given = program.graph.arguments(op) if op.kind is Kind.PARAMETER else ()
             found += [each for each in map(identity, filter(None, given)) if each not in found]
         return {names.name_of(op) for op in found if op.kind is not Kind.PARAMETER}
+
+
+def _stores(function: Function) -> Iterator[Op]:
+    for op in function.body.ops:
+        is_outer = op.kind is Kind.STORE_ITEM and outermost(op.args[0]).kind in (
+            Kind.ATTRIBUTE,
+            Kind.FREE,
+        )
+        if is_outer or op.kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_FREE):
+            yield op
 
 
 def _is_distribution(program: Program, call: Op) -> bool:

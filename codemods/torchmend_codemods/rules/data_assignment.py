@@ -109,9 +109,26 @@ def _set(facts: Facts, head: Site) -> Plan:
     targets = _targets(head)
     found = (obstacles.weigh(facts, site, assignments.against_set(facts, site)) for site in targets)
     obstacle = max(filter(None, found), key=lambda each: each.fatal, default=None)
-    modes = {assignments.mode_of_set(facts, site) for site in targets}
+    # Neighbours take the stricter mode together, and so share one block.
+    modes = {assignments.mode_of_set(facts, site) for site in (*targets, *_neighbours(facts, head))}
     plan = _call(facts, head, "set_", "no_grad" if modes == {"no_grad"} else "inference_mode")
     return plan._replace(obstacle=obstacle or plan.obstacle) if plan.edits else plan
+
+
+def _neighbours(facts: Facts, head: Site) -> list[Site]:
+    statement = head.statement
+    lines = (statement.lineno - 1, (statement.end_lineno or 0) + 1)
+    found = (site for line in lines for site in facts.once(_by_line).get(line, ()))
+    return [site for site in found if site.statement.col_offset == statement.col_offset]
+
+
+def _by_line(facts: Facts) -> dict[int | None, list[Site]]:
+    """The file's simple assignments, by their first and their last line."""
+    found: dict[int | None, list[Site]] = {}
+    for site in filter(_is_simple, facts.sites(Form.ASSIGNMENT)):
+        for line in {site.statement.lineno, site.statement.end_lineno}:
+            found.setdefault(line, []).append(site)
+    return found
 
 
 def _call(facts: Facts, head: Site, method: str, mode: GradMode) -> Plan:

@@ -149,7 +149,8 @@ class Sizes:
         module = op.function.module
         if op.kind is Kind.FREE:
             return any(op.name in names for names in module.declared.values())
-        return any(
+        is_own = self._program.classes.class_of_self(op.args[0])
+        return bool(is_own and self.is_replaced(op.name)) or any(
             each.kind is Kind.STORE_ATTRIBUTE or any(u.name in _RESIZING for u in each.users)
             for each in self._accesses(module, op.name)
             if each.function.name != "__init__" or each.function is op.function
