@@ -19,6 +19,8 @@ _ON_LIBRARY = re.compile(
 _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
 _DATA_FIELD = re.compile(r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']""")
 
+_PROPERTY = re.compile(r"property(?:\s*\n[ \t]*@.*)*\s*\Z")
+
 
 class Classes:
     def __init__(self, project: Project, symbols: Symbols) -> None:
@@ -191,9 +193,7 @@ class Classes:
         for file in self._project.mentioning(name):
             text = file.text
             defined = (at for at in file.offsets(name) if text.endswith("def ", 0, at))
-            offsets = [
-                at for at in defined if text[max(at - 40, 0) : at - 4].rstrip().endswith("property")
-            ]
+            offsets = [at for at in defined if _PROPERTY.search(text, max(at - 160, 0), at - 4)]
             found += [op.function for op in file.named(name, offsets) if op.kind is Kind.DEFINE]
         return [each for each in found if each.is_class]
 

@@ -21,7 +21,6 @@ _SAME_LAYOUT = torch_ops.MOVES | torch_ops.words(
 )
 _PERMUTING = frozenset(Feature.PERMUTING.words) | {"t", "T", "mT"}
 _FLOATING = torch_ops.words("empty zeros ones rand randn eye linspace Tensor FloatTensor float")
-_SIZES = frozenset({Is.NUMBER})
 _PARAMETERS = frozenset({Is.PARAMETER})
 
 
@@ -154,11 +153,10 @@ class Layouts:
             return is_kept and all(map(self.is_row_major, operation.operands[:1]))
         return "e" in operation.letters and all(map(self.is_row_major, operation.inputs))
 
-    def may_adopt(self, given: Op) -> bool:
+    def _may_adopt(self, given: Op) -> bool:
         """False where a legacy constructor gets a size or a list, and so makes new storage."""
         value = self._program.known(given)
-        is_plain = given.kind is Kind.COLLECT or is_only(value, _SIZES)
-        return not is_plain and (is_open(value) or not value.isdisjoint(TENSORS | {Is.ARRAY}))
+        return is_open(value) or not value.isdisjoint(TENSORS | {Is.ARRAY})
 
     def is_dense(self, op: Op) -> bool:
         """Whether it is a new tensor, which shares no storage and has no gaps or repeats."""
@@ -167,7 +165,7 @@ class Layouts:
             return False
         name, subject = operation.name, operation.subject
         if operation.adopted:
-            return not self.may_adopt(operation.adopted)
+            return not self._may_adopt(operation.adopted)
         if name in torch_ops.FACTORIES | torch_ops.NEW | torch_ops.LIKE or name.endswith("Tensor"):
             return True
         if (

@@ -128,20 +128,27 @@ class Purity:
         return self.allows_no_grad(node, function)
 
     def _is_of_tensor(self, attribute: Op) -> bool:
-        name = attribute.name
-        return name in torch_ops.METADATA or name in ("data", "grad") or name in torch_ops.TABLE
+        return attribute.name in torch_ops.METADATA or attribute.name in ("data", "grad")
 
     def _getters(self, op: Op) -> list[Function]:
         """The properties that reading an attribute may run."""
         program = self._program
-        if self._is_of_tensor(op):
+        if self._is_of_tensor(op) or any(op.calls()):
             return []
         owner = program.local_value(op.args[0])
         classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
-        if is_open(owner) and op.name not in torch_ops.PARAMETER_NAMES:
-            classes += program.classes.with_property(op.name)
+        if is_open(owner):
+            classes += self._with_property(op)
         found = (method for cls in classes for method in program.classes.methods(cls, op.name))
-        return [method for method in found if method.decorators and not any(op.calls())]
+        return [method for method in found if method.decorators]
+
+    def _with_property(self, op: Op) -> Iterable[Function]:
+        """Every layer has a weight, so for such a name callers must show the class."""
+        classes = self._program.classes.with_property(op.name)
+        if classes and op.name in torch_ops.PARAMETER_NAMES:
+            owner = self._program.value(op.args[0])
+            return [atom.cls for atom in owner if isinstance(atom, Instance)]
+        return classes
 
     def _is_pure(self, op: Op) -> bool:
         program = self._program

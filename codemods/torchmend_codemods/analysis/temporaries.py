@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.calls import Call
-from torchmend_codemods.analysis.ir import Function, Kind, Op, key, uses
+from torchmend_codemods.analysis.ir import Function, Kind, Op, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation
@@ -106,8 +106,8 @@ class Temporaries:
         if user.kind is Kind.STORE_ITEM:
             return not is_only(self._program.local_value(user.args[0]), TENSORS)
         if user.kind is Kind.STORE_ATTRIBUTE:
-            is_itself = user.node is user.statement or key(used) == key(user.args[0])
-            return used is user.args[1] and not (user.name == "data" and is_itself)
+            is_stored_back = user.name == "data" and user.node is user.statement  # `x.data += v`
+            return used is user.args[1] and not is_stored_back
         if operation := self.operation(user, used):
             is_alias = used in operation.aliased or used is operation.adopted
             return operation.name in torch_ops.RESHAPES or (is_alias and self.is_kept(user))
