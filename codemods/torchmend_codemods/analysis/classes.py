@@ -18,7 +18,6 @@ _ON_LIBRARY = re.compile(
 )
 _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
 _DATA_FIELD = re.compile(r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']""")
-
 _PROPERTY = re.compile(r"property(?:\s*\n[ \t]*@.*)*\s*\Z")
 
 
