@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from torchmend_codemods.analysis.project import Module
 
 ANY = "*"  # Stands for a name or a key that the source does not spell.
-_PLAIN_DECORATORS = ("no_grad", "enable_grad", "staticmethod", "classmethod", "property")
+_PLAIN_DECORATORS = (
+    *("no_grad", "enable_grad", "staticmethod", "classmethod", "property"),
+    *("abstractmethod", "override"),
+)
 
 
 class Kind(IntEnum):
