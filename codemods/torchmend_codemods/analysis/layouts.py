@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import ast
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, identity, key
+from torchmend_codemods.analysis.ir import Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import Sources
+from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import TENSORS, Is, is_only, is_open
 
-_SIZED = (torch_ops.FACTORIES | torch_ops.NEW) - {"tensor", "new_tensor", "normal"}
+_SIZED = (torch_ops.FACTORIES | torch_ops.NEW) - {"tensor", "new_tensor", "normal", "full"}
 _SAME_LAYOUT = torch_ops.MOVES | torch_ops.words(
     "Parameter Variable requires_grad_ to type float detach contiguous data"
 )
 _PERMUTING = frozenset(Feature.PERMUTING.words) | {"t", "T", "mT"}
-_SIZES = frozenset({Is.NUMBER})
+_FLOATING = torch_ops.words("empty zeros ones rand randn eye linspace Tensor FloatTensor float")
 _PARAMETERS = frozenset({Is.PARAMETER})
 
 
@@ -79,10 +81,21 @@ class Layouts:
             (each, op.args[0]) for each in callees for op in each.function.body.exits if op.args
         ]
         return bool(results) and all(
-            len(result.users) == 1
-            and not callee.function.decorators[callee.function.has_decorator("staticmethod") :]
+            self._is_private(result)
+            and not callee.function.is_wrapped
             and self.is_update(target, result, _Inside(callee, inside), trusts_twins)
             for callee, result in results
+        )
+
+    def _is_private(self, op: Op) -> bool:
+        """Whether one operation gets it, once; and the same of all that it is an alias of."""
+        op = identity(op)
+        users, operation = [user for user, _ in uses(op)], self._program.operation(op)
+        return (
+            len(users) == 1
+            and (users[0].block is op.block or not users[0].block.loop)
+            and not any(self._program.symbols.loads(op))
+            and all(map(self._is_private, operation.aliased if operation else ()))
         )
 
     def _is_scalar(self, op: Op, inside: _Inside | None) -> bool:
@@ -128,20 +141,31 @@ class Layouts:
         is_parameter = [is_only(program.value(each), _PARAMETERS) for each in (target, op)]
         return is_parameter[0] and (is_gradient or is_parameter[1])
 
-    def may_adopt(self, given: Op) -> bool:
+    def is_row_major(self, op: Op) -> bool:
+        """Whether a factory made it, and only elementwise operations have followed."""
+        operation = self._program.operation(identity(op))
+        if operation is None:
+            return self._dtypes.is_number(op)
+        if operation.name in _SIZED or (operation.name.endswith("Tensor") and self.is_dense(op)):
+            return True
+        if operation.name in _SAME_LAYOUT or operation.writes:
+            is_kept = operation.name not in torch_ops.RESHAPES
+            return is_kept and all(map(self.is_row_major, operation.operands[:1]))
+        return "e" in operation.letters and all(map(self.is_row_major, operation.inputs))
+
+    def _may_adopt(self, given: Op) -> bool:
         """False where a legacy constructor gets a size or a list, and so makes new storage."""
         value = self._program.known(given)
-        is_plain = given.kind is Kind.COLLECT or is_only(value, _SIZES)
-        return not is_plain and (is_open(value) or not value.isdisjoint(TENSORS | {Is.ARRAY}))
+        return is_open(value) or not value.isdisjoint(TENSORS | {Is.ARRAY})
 
     def is_dense(self, op: Op) -> bool:
         """Whether it is a new tensor, which shares no storage and has no gaps or repeats."""
         operation = self._program.operation(identity(op))
-        if not operation:
+        if not operation or "out" in operation.keywords:
             return False
         name, subject = operation.name, operation.subject
         if operation.adopted:
-            return not self.may_adopt(operation.adopted)
+            return not self._may_adopt(operation.adopted)
         if name in torch_ops.FACTORIES | torch_ops.NEW | torch_ops.LIKE or name.endswith("Tensor"):
             return True
         if (
@@ -149,11 +173,37 @@ class Layouts:
             and (operation.writes or name in _SAME_LAYOUT)
             and name not in torch_ops.RESHAPES
         ):
-            is_private = subject not in subject.function.body.variables or len(subject.users) == 1
-            return is_private and self.is_dense(subject)
+            return self._is_private(subject) and self.is_dense(subject)
         inner = filter(None, map(self._program.operation, operation.inputs))
         is_permuted = any(each.name in _PERMUTING for each in inner)
         return "e" in operation.letters and not operation.aliases and not is_permuted
+
+    def is_floating(self, op: Op) -> bool:
+        """Whether a new tensor surely holds no integers, to which `copy_` would round."""
+        operation = self._program.operation(op := identity(op))
+        if not operation or _needs_gradient(op, operation):
+            return bool(operation)
+        if "dtype" in operation.keywords:
+            return operation.keywords["dtype"].name.startswith("float")
+        if operation.name in ("full", "tensor"):
+            return any(type(getattr(node, "value", 0)) is float for node in ast.walk(op.node))
+        subject = operation.subject
+        is_kept = subject and ("k" in operation.letters or operation.name in _SAME_LAYOUT)
+        return operation.name in _FLOATING or bool(
+            subject and is_kept and self.is_floating(subject)
+        )
+
+
+def _needs_gradient(op: Op, operation: Operation) -> bool:
+    """Only a floating tensor can."""
+    flag = op.argument(1 if operation.name == "Parameter" else -1, "requires_grad")
+    if flag or operation.name in ("Parameter", "requires_grad_"):
+        return all(each.literal is True for each in ([flag] if flag else operation.operands[1:]))
+    return any(
+        user.name == "requires_grad_"
+        or (user.name == "requires_grad" and user.args[-1].literal is True)
+        for user in op.users
+    )
 
 
 def _undetached(op: Op) -> Op:

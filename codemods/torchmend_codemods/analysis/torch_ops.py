@@ -153,7 +153,7 @@ class Operation(NamedTuple):
     def aliases(self) -> bool:
         """Whether the result may share its subject's storage."""
         if "v" not in self.letters:
-            return False
+            return self.name in ("dequantize", "resize")  # Their schemas do not say so.
         if self.name == "einsum":
             return len(self.operands) == 2
         is_optional = "w" in self.letters and self.letters != UNKNOWN_FUNCTION
@@ -166,7 +166,9 @@ class Operation(NamedTuple):
         if not self.aliases:
             return ()
         takes_several = self.name.startswith(_ALIASING_ALL)
-        return self.operands if takes_several else self.inputs[:1]
+        if takes_several:
+            return self.operands
+        return (self.subject,) if self.subject else self.inputs[:1]
 
     @property
     def adopted(self) -> Op | None:

@@ -153,6 +153,9 @@ class Sizes:
         module, helpers = op.function.module, self._with_helpers(op.function)
         if op.kind is Kind.FREE and any(op.name in names for names in module.declared.values()):
             return True
+        is_own = op.kind is not Kind.FREE and self._program.classes.class_of_self(op.args[0])
+        if is_own and self.is_replaced(op.name):
+            return True
         helped = (each for helper in helpers for each in helper.body.named.get(op.name, ()))
         return any(
             (each.kind, op.kind) == (Kind.STORE_ATTRIBUTE, Kind.ATTRIBUTE)
