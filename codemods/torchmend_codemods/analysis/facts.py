@@ -52,7 +52,7 @@ class Analysis:
         self.receivers = Receivers(program)
         self.scalars = Scalars(program)
         self.loops = Loops(program, gradients, self.effects)
-        self.purity = Purity(program)
+        self.purity = Purity(program, gradients)
 
 
 class Facts:

@@ -88,7 +88,8 @@ class Feature(Enum):
         "functional_call _weight from_dlpack to_dlpack tie_weights CUDAGraph "
         "attrgetter methodcaller _parameters _apply _load_from_state_dict ParameterList "
         "ParameterDict",
-        "assign mmap prune locals globals",
+        "__class__ assign mmap prune locals globals",
+        r"\.__class__ *=(?!=)|"
         r"(?:assign|mmap)\s*=\s*(?!False)|utils(?:\.| import )prune|(?:local|global)s\(\)",
     )
 

@@ -121,17 +121,22 @@ def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
     data = operation.inputs[name == "full" :][:1] if name in ("tensor", "full") else ()
     if name in _INTEGER_RESULTS or any(map(_holds_integers, data)):
         found |= set() if "dtype" in operation.keywords else {Is.INTEGER}
-    if (
-        name in ("tensor", "as_tensor")
-        and Is.ARRAY in leaves(subject)
-        and "dtype" not in operation.keywords
-    ):
-        found.add(Is.FOREIGN)
+    if name in ("tensor", "as_tensor") and operation.subject and "dtype" not in operation.keywords:
+        is_numpys = Is.ARRAY in leaves(subject) or _is_numpy_scalar(operation.subject, value)
+        found |= {Is.FOREIGN} if is_numpys else set()
     if "q" in letters:
         found |= holding({Is.TENSOR})
     if "t" in letters:
         found.add({"Parameter": Is.PARAMETER, "Buffer": Is.BUFFER}.get(name, Is.TENSOR))
     return found
+
+
+def _is_numpy_scalar(data: Op, value: Evaluate) -> bool:
+    """Whether it is the like of `np.log(2)`, which has double precision, or holds one."""
+    if data.kind in (Kind.COLLECT, Kind.OPERATOR):
+        return any(_is_numpy_scalar(each, value) for each in data.args)
+    called = value(data.args[0]) if data.kind is Kind.CALL else ()
+    return any(isinstance(atom, Outside) and atom.name.startswith("numpy.") for atom in called)
 
 
 def _holds_integers(data: Op | None) -> bool:

@@ -282,7 +282,7 @@ class Places:
                     for alias in {each.coarse for each in self.aliases(result.plus(*path).coarse)}:
                         is_known = alias.outlives(callee.function)
                         yield from self.at_caller(alias, callee) if is_known else ()
-        if "deepcopy" in call.args[0].name:
+        if "deepcopy" in call.args[0].name and not call.inputs[2:]:  # A memo may share parts.
             return
         if path in ((), (GRAD,)) and not any(user.kind is Kind.ELEMENT for user, _ in uses(call)):
             return

@@ -7,11 +7,12 @@ from collections.abc import Container, Iterable, Iterator
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, identity
 from torchmend_codemods.analysis.laziness import FALLBACKS, LISTING, Laziness
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, is_open
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only, is_open
 
 _PLAIN_FUNCTIONS = (
     library.NUMBER_FUNCTIONS | library.CHOOSING | library.JOINING | library.COLLECTING
@@ -28,12 +29,14 @@ _PLAIN_MODULES = (
 _STATEFUL = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Lambda)
 _KEEPING = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.YIELD, Kind.ENTER, Kind.DEFINE))
 _GRAPH_STATE = ("requires_grad", "grad_fn", "is_leaf")
+_SAME_RANK = torch_ops.words("data detach Parameter float")
+_LEAVES = frozenset({Is.PARAMETER, Is.BUFFER})
 _DATA = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY})
 
 
 class Purity:
-    def __init__(self, program: Program) -> None:
-        self._program, self._laziness = program, Laziness(program)
+    def __init__(self, program: Program, gradients: Gradients) -> None:
+        self._program, self._gradients, self._laziness = program, gradients, Laziness(program)
         self._impure: Solver[Function, bool] = Solver(self._is_impure)
 
     def ops_in(self, node: ast.AST, function: Function) -> Iterator[Op]:
@@ -55,10 +58,12 @@ class Purity:
         return all(self._is_pure(op) and not self._shows_mode(op, set(ops)) for op in ops)
 
     def _shows_mode(self, op: Op, moved: Container[Op]) -> bool:
-        """Whether it changes what outlives the `moved` operations, or asks if they made a graph."""
+        """Whether it changes what outlives the `moved` operations, or depends on their graph."""
         if op.kind is Kind.ATTRIBUTE and op.name in _GRAPH_STATE:
-            made = (Kind.CALL, Kind.OPERATOR, Kind.PARAMETER)
-            return any(each in moved and each.kind in made for each in definitions(op.args[0]))
+            is_leaf = is_only(self._program.local_value(op.args[0]), _LEAVES)
+            return not is_leaf and any(each in moved for each in definitions(op.args[0]))
+        if self._picks_kernel(op, moved):
+            return True
         if op.kind is Kind.STORE_ITEM:
             changed = list(op.args[:1])
         elif op.method == "setdefault":
@@ -68,6 +73,44 @@ class Purity:
             is_recorded = operation and operation.letters != torch_ops.INITIALISER
             changed = operation.written if operation and is_recorded else []
         return not all(self._is_scratch(each, moved) for each in changed)
+
+    def _picks_kernel(self, op: Op, moved: Container[Op]) -> bool:
+        """Whether torch may compute it in another way, which rounds otherwise, without a graph."""
+        program, is_tracked = self._program, self._gradients.is_tracked
+        operation = program.operation(op)
+        if operation is None:
+            return False
+        if operation.name in torch_ops.FOLDING and len(factors := operation.operands[:2]) == 2:
+            # A matrix meets a batch in one product or in several, as it requires grad or not.
+            return any(
+                one in moved
+                and _is_computed(program, one)
+                and is_tracked(one)
+                and not self.is_matrix(other)
+                for one, other in (factors, factors[::-1])
+            )
+        return torch_ops.may_decompose(operation, program.symbols.callee(op)) and is_tracked(op)
+
+    def is_matrix(self, op: Op) -> bool:
+        """Whether it has at most two dimensions: a transpose, a weight, or a field made so."""
+        program, op = self._program, identity(op)
+        if (op.method or op.name) in ("t", "T", "weight"):
+            return True
+        operation = program.operation(op)
+        if operation and operation.name in _SAME_RANK and operation.subject:
+            return self.is_matrix(operation.subject)
+        if operation:
+            return (
+                operation.name in torch_ops.FACTORIES
+                and len(operation.operands) == 2
+                and all(is_only(program.known(each), NUMBER) for each in operation.operands)
+            )
+        cls = program.classes.class_of_self(op.args[0]) if op.kind is Kind.ATTRIBUTE else None
+        stored = [store.stored for store in program.classes.stores(cls, op.name)] if cls else []
+        return bool(stored) and all(
+            each.function.name == "__init__" != op.function.name and self.is_matrix(each)
+            for each in stored
+        )
 
     def _is_scratch(self, changed: Op, moved: Container[Op]) -> bool:
         """Whether the `moved` operations made it, or it is cut off from autograd."""
@@ -217,6 +260,13 @@ class Purity:
             if op.kind in _KEEPING or not self._is_pure(op) or self._shows_mode(op, moved):
                 return (True,)
         return ()
+
+
+def _is_computed(program: Program, op: Op) -> bool:
+    """Whether an operation made it, which under `no_grad` leaves it without `requires_grad`."""
+    while (operation := program.operation(op)) and operation.aliased:
+        op = operation.aliased[0]
+    return op.kind in (Kind.CALL, Kind.OPERATOR)
 
 
 _SIMPLE = (

@@ -72,6 +72,7 @@ CASTS = {
     "cdouble": "complex128",
 }
 MOVES = words("cpu cuda xpu npu pin_memory")
+FOLDING = words("matmul linear")  # They may fold a batch of matrices into one.
 COMPARISONS = words("eq ne lt le gt ge isnan isinf isfinite logical_and logical_or logical_not")
 # They give no dimensions when called on a tensor alone.
 REDUCTIONS = words("sum mean norm max min std var prod median dot trace argmax argmin")
@@ -101,6 +102,20 @@ PLAIN_LAYERS = words(
     "Embedding LayerNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm "
     "InstanceNorm1d InstanceNorm2d InstanceNorm3d PReLU"
 )
+
+
+def may_decompose(operation: Operation, dotted: str) -> bool:
+    """Whether it may factor a matrix, or pick a fused kernel, as its operands require grad."""
+    if operation.name in ("norm", "vector_norm"):
+        order = operation.keywords.get("p") or operation.keywords.get("ord")
+        order = order or next(iter(operation.operands[1:]), None)
+        is_of_matrix = dotted == "torch.linalg.norm" or (order and order.literal == "nuc")
+        return bool(order and is_of_matrix)
+    return (
+        dotted.startswith("torch.linalg.")
+        or operation.letters == UNKNOWN_FUNCTION
+        or operation.name in ("nuclear_norm", "scaled_dot_product_attention")
+    )
 
 
 def registers_buffer(store: Op) -> bool:

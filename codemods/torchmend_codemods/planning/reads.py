@@ -50,7 +50,12 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
             continue
         # These would change the tensor itself, where they changed a temporary alias.
         is_altered = any(step.method in _ALTERING for step in site.steps)
-        if in_block and not is_altered and not _meets_autocast(facts, site):
+        if (
+            in_block
+            and not is_altered
+            and not _meets_autocast(facts, site)
+            and not _picks_kernel(facts, site)
+        ):
             own = [obstacles.of_receiver(facts, site)]
             own += [obstacles.of_write(facts, site)] if site.form is Form.WRITE else []
             plan = Plan([Read(facts.span(site.node), False)], obstacles.weigh(facts, site, own))
@@ -59,6 +64,16 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
         edits += plan.edits
         found.append(plan.obstacle)
     return Plan(edits, next(filter(None, found), None))
+
+
+def _picks_kernel(facts: Facts, site: Site) -> bool:
+    """Whether an operation asks the tensor, even under `no_grad`, if it requires grad."""
+    user = only_user(site.top)
+    operation = facts.program.operation(user) if user else None
+    if operation is None or operation.name not in torch_ops.FOLDING:
+        return bool(operation and operation.name == "lstsq")
+    others = (each for each in operation.operands[:2] if each is not site.top)
+    return not all(map(facts.analysis.purity.is_matrix, others))
 
 
 def _meets_autocast(facts: Facts, site: Site) -> bool:

@@ -14,7 +14,7 @@ _SETTERS = ("add_module", "register_module", "setattr")
 _WALKING = ("named_children", "named_modules", "_modules", "get_submodule")
 _BY_KEY = re.compile(
     r"\._modules(?:\[.*\]\s*=(?!=)|\.update\()|\.set_submodule\(|\] *= *[\w.]+\(.*inplace"
-    r"|\.forward *=(?!=)|(?<!self)\.weight *= *[\w.]*Parameter\("
+    r"|\.(?:forward|__class__) *=(?!=)|(?<!self)\.weight *= *[\w.]*Parameter\("
 )
 # No container of layers takes a slice or several indices, which most stores to tensors have.
 _ITEM_STORE = re.compile(r"""(\[[^][()'"{}#,:\n]*[,:][^][()'"{}#\n]*)?\] *= *[A-Za-z_]""")
@@ -32,7 +32,7 @@ class Surgery:
     @cached_property
     def swaps_layers(self) -> bool:
         mentioning = self._program.project.mentioning
-        clues = ("_modules", "set_submodule", "inplace", "forward", "Parameter")
+        clues = ("_modules", "set_submodule", "inplace", "forward", "__class__", "Parameter")
         keyed = {file for word in clues for file in mentioning(word)}
         if any(_BY_KEY.search(file.text) for file in keyed):
             return True
