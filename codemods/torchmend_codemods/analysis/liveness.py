@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -288,15 +288,25 @@ class Liveness:
         if store.name == "data" or store.args[store.kind is Kind.STORE_ATTRIBUTE] is not alias:
             return []
         if store.name in torch_ops.PARAMETER_NAMES:
-            # Every layer has these names, so only the class itself can be meant.
+            # Every layer has these names, so only the class and the callers can be meant.
             cls = program.classes.class_of_self(store.args[0])
             own = program.classes.fields(cls, store.name) if cls else []
-            return [
-                op
-                for op in (*own, *store.function.body.named[store.name])
-                if op.kind is Kind.ATTRIBUTE
-            ]
+            nearby = (*own, *store.function.body.named[store.name], *self._in_callers(store))
+            return [op for op in nearby if op.kind is Kind.ATTRIBUTE]
         return program.graph.readers(store)
+
+    def _in_callers(self, store: Op) -> Iterator[Op]:
+        """Where the callers of a function name the attribute that it stores."""
+        places = self._places
+        pending = [(store.function, each) for each in in_order(places.named(store.args[0]))]
+        for function, owner in pending:
+            for op in function.body.named.get(store.name, ()):
+                if op.args and overlap([owner], places.named(op.args[0])):
+                    yield op
+            is_shared = owner.outlives(function)
+            for call in self._program.graph.callers(function, False).calls if is_shared else ():
+                outer = [(call.op.function, p) for p in in_order(places.at_caller(owner, call))]
+                pending += [each for each in outer if each not in pending]
 
     def _step_from_save(self, saved: _Saved) -> tuple[Conflict | None, list[_Saved]]:
         """Look for a write to the place while the graph holds it, and then follow the graph out."""

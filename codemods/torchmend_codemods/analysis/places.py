@@ -232,6 +232,7 @@ class Places:
                 yield from (each.plus(user.name, *path) for each in self.named(user.args[0]))
         if path and path[0] != GRAD:
             yield from self._stored(place)
+            yield from self._stored_by_callees(place)
         if root.kind is Kind.CALL and not self._program.operation(root):
             yield from self._returned(place)
 
@@ -249,6 +250,24 @@ class Places:
                     for stored in self.named(value):
                         for alias in self.aliases(stored.plus(*path[1:])):
                             yield from self._on_object(alias, root, value.function)
+
+    def _stored_by_callees(self, place: Place) -> Iterator[Place]:
+        """The arguments that a call puts there, as `box.keep(x)` may."""
+        for call, parameter in self._receiving(place.root):
+            for alias in self.aliases(Place(parameter, place.path)):
+                if alias.root.function is call.function and alias.root is not parameter:
+                    yield from self.at_caller(alias, call)
+
+    @memo
+    def _receiving(self, root: Op) -> list[tuple[Call, Op]]:
+        """The calls that get an object along with something else, and its parameter in each."""
+        return [
+            (call, parameter)
+            for use, used in uses(root)
+            for op in (use, *use.calls())
+            for call in (self._program.known_callees(op) if op.inputs[1:] else ())
+            for parameter in call.parameters(used)
+        ]
 
     @memo
     def _field_values(self, cls: Function, name: str) -> list[Op]:
