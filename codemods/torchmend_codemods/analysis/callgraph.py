@@ -106,14 +106,17 @@ class CallGraph:
     def arguments(self, parameter: Op, is_followed: bool = False) -> list[Op | None]:
         """What the callers pass. None stands for something unseen."""
         function = parameter.function
-        has_default = parameter.name in function.defaults
+        default = function.defaults.get(parameter.name)
         calls = self.callers(function, is_followed).calls
         found = [(call, call.argument(parameter)) for call in calls]
-        return [
+        given = [
             op
             for call, op in found
-            if op or not has_default or call.given is None or "**" in call.op.keywords
-        ] or ([function.defaults[parameter.name]] if calls and has_default else [])
+            if op or not default or call.given is None or "**" in call.op.keywords
+        ]
+        # Beside real arguments, a default of None says nothing.
+        is_used = default and len(given) < len(calls) and not (given and default.literal is None)
+        return [*given, default] if is_used else given
 
     def runs_in(self, function: Function, wanted: frozenset[Context]) -> bool:
         """Whether torch may run the function, or one that leads to it, in one of the contexts."""
