@@ -115,8 +115,15 @@ class Escapes:
                 name.startswith(("torch.", "abc.", "object")) for each in bases for name in each
             )
             and not any(map(self._optimises_plain_tensor, self.ops))
+            and not any(map(self._hands_on_maker, self.ops))
         )
         return reached if is_whole else set()
+
+    def _hands_on_maker(self, op: Op) -> bool:
+        """Whether `nn.Parameter` itself goes somewhere, and so may wrap any tensor unseen."""
+        symbols = self._program.symbols
+        is_maker = symbols.dotted(op).endswith(".Parameter") and _is_handed_on(op)
+        return is_maker and any(symbols.callee(user) != "isinstance" for user in op.users)
 
     def _leaves(self, op: Op) -> Iterator[Op]:
         """The tensors that an operation makes into parameters, or treats as such."""
@@ -382,8 +389,8 @@ class Escapes:
 
     @cached_property
     def _handed_on(self) -> set[Function]:
-        """The functions that are used as values, or that a decorator gets."""
-        found = {f for f in self._functions if f.is_wrapped}
+        """The functions that are used as values."""
+        found: set[Function] = set()
         for op in self.ops:
             is_name = op.kind in (Kind.DEFINE, Kind.FREE, Kind.IMPORT, Kind.ATTRIBUTE)
             if is_name and _is_handed_on(op):

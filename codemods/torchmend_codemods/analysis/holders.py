@@ -120,5 +120,12 @@ class Holders:
                     callers = program.graph.callers(root.function).calls
                     is_repeated = root.block.loop or callers[1:]
                     is_fixed = all(each.kind is Kind.CONSTANT for each in root.inputs[1:])
-                    found.add("" if is_repeated and not is_fixed else ast.unparse(root.node))
+                    found.add("" if is_repeated and not is_fixed else _blueprint(root))
         return frozenset(found)
+
+
+def _blueprint(call: Op) -> str:
+    """Its text, and which value each local variable in that has."""
+    at = call.function.body.at
+    named = (at[node] for node in ast.walk(call.node) if isinstance(node, ast.Name) and node in at)
+    return f"{ast.unparse(call.node)} {[op.index for op in named if op.kind is not Kind.FREE]}"
