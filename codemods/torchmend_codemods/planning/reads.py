@@ -202,7 +202,7 @@ def _outlasts_a_call(facts: Facts, saver: Op, stash: Op | None) -> bool:
 
 def _of_transforms(facts: Facts, site: Site, is_dropped: bool) -> Obstacle | None:
     name, user = quote(facts.source, site.node), only_user(site.op)
-    if is_dropped and user and user.args[0].name not in torch_ops.NEW and not _is_size(user):
+    if is_dropped and user and not _is_size(user):
         if (user.method or user.name) in torch_ops.METADATA:
             return None
     if obstacles.runs_under(facts, site, Context.TRACED):
