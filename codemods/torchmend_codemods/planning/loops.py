@@ -33,7 +33,8 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
     if way_out := _way_out(facts, fill):
         return Obstacle(Cause.USED_WHOLE, f"line {way_out.lineno} may leave {name} half full")
     bound = fill.function.body.bindings.get(fill.name, ())
-    if any(any(facts.program.symbols.loads(op)) for op in bound):
+    is_rebound = fill.name in facts.module.declared["nonlocal"]
+    if is_rebound or any(any(facts.program.symbols.loads(op)) for op in bound):
         if loops.aliases.runs_other_code(fill.ops):
             return Obstacle(Cause.USED_WHOLE, f"another function can read {name} before it is full")
     order = loops.orders.of(fill)
@@ -48,7 +49,12 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
             return Obstacle(Cause.UNEVEN_SLOTS, detail)
     if not all(is_tensor(facts.program, write.value) for write in fill.writes):
         return Obstacle(Cause.UNEVEN_SLOTS, f"some slots of {name} are given plain numbers")
+    if any(loops.evidence.may_be_empty_sum(write.value) for write in fill.writes):
+        return Obstacle(Cause.UNEVEN_SLOTS, f"an empty `sum` gives a slot of {name} a plain number")
     for slot in fill.reads:
+        if user := _asks_for_graph(fill, at[slot.node]):
+            detail = f"line {user.line} needs the graph that all slots of {name} share"
+            return Obstacle(Cause.SLOT_ALIAS, detail)
         if user := _tells_view_from_value(facts, fill, at[slot.node], order is not None):
             detail = f"line {user.line} may change or keep {quote(facts.source, slot.node)}"
             return Obstacle(Cause.SLOT_ALIAS, detail)
@@ -97,6 +103,14 @@ def _tells_view_from_value(facts: Facts, fill: Fill, read: Op, is_final: bool) -
         if does not in (Does.READ, Does.ALIAS) or is_carried or is_late or stale & user.bit:
             return user
     return None
+
+
+def _asks_for_graph(fill: Fill, read: Op) -> Op | None:
+    """One write gives every slot of a placeholder a graph, but only one item of a list."""
+    derived = [read]
+    for op in derived:
+        derived += [user for user in op.users if user.index in fill.region and user not in derived]
+    return next((op for op in derived if op.name in ("requires_grad", "grad_fn", "backward")), None)
 
 
 def is_repair(facts: Facts, fill: Fill) -> bool:

@@ -9,15 +9,16 @@ from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only, is_open
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
+_SPLITTING = (Kind.ITEM, Kind.ELEMENT, Kind.UNPACK)
 _SPECIAL = {Kind.ITEM: "__getitem__", Kind.STORE_ITEM: "__setitem__"}
 _PROPERTY = ("property", "setter")
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
@@ -56,7 +57,8 @@ class Aliases:
             if is_in_place or any(isinstance(atom, Instance) for atom in atoms):
                 return Does.WRITE
             # `+x` is x, and `older + [x]` holds it.
-            return Does.ALIAS if op.name == "positive" or Is.CONTAINER in atoms else Does.READ
+            holds = op.name == "positive" or Is.CONTAINER in atoms or self._may_join(op)
+            return Does.ALIAS if holds else Does.READ
         if operation:
             is_unusual = operation.letters in (torch_ops.UNKNOWN_FUNCTION, torch_ops.COLLECTIVE)
             is_unusual = is_unusual or operation.name in _ALSO_WRITING or "**" in op.keywords
@@ -79,6 +81,14 @@ class Aliases:
             computes = all(any(each.name in layers.COMPUTING for each in run) for run in chains)
             return Does.READ if computes else Does.ALIAS
         return layers.functions(program, self._sizes, op) or Does.WRITE
+
+    def _may_join(self, op: Op) -> bool:
+        """Whether `a + b` may join lists: callers give one, or unknown values are taken apart."""
+        if op.name != "add":
+            return False
+        values = [passed(self._program, each) for each in op.args]
+        is_split = any(user.kind in _SPLITTING for user, _ in uses(op))
+        return all(Is.CONTAINER in each or (is_split and is_open(each)) for each in values)
 
     def _implied(self, op: Op) -> list[Function]:
         """The property, or the special method, that an attribute or a subscript runs."""

@@ -168,6 +168,26 @@ class Evidence:
             return all(map(self._is_number, op.args))
         return op.kind is Kind.CONSTANT or is_only(passed(self._program, op), NUMBER)
 
+    def may_be_empty_sum(self, value: Op) -> bool:
+        """Whether it may be the number that the builtin `sum` starts from, perhaps scaled."""
+        pending = [value]
+        for op in pending:
+            sources: Iterable[Op] = ()
+            if self._program.symbols.callee(op) == "sum":
+                start = op.argument(1, "start")
+                if start is None or self._is_number(start):
+                    return True
+            elif op.kind is Kind.OPERATOR:
+                # With one tensor among the operands, the result is a tensor.
+                operands = op.args[:1] if op.name.startswith("div") else op.args
+                others = [each for each in operands if not self._is_number(each)]
+                are_sums = all(self._program.symbols.callee(each) == "sum" for each in others)
+                sources = others if are_sums or not others[1:] else ()
+            elif op.kind in (Kind.PHI, Kind.CALL) and not self._program.operation(op):
+                sources = self._origins(op) or ()
+            pending += [each for each in sources if each not in pending]
+        return False
+
     def _only_moves(self, op: Op, operation: torch_ops.Operation) -> bool:
         made = allocations.converted(self._program, allocations.Allocation(op), operation)
         return made.is_plain and made.dtype == allocations.Target()

@@ -47,6 +47,8 @@ def is_fixed_sequence(program: Program, sizes: Sizes, built: Op) -> bool:
     """Whether this builds a `Sequential` to which nothing adds layers."""
     if name_of(program, built) != "Sequential" or program.project.mentioning("add_module"):
         return False
+    if not built.args[1:]:  # It is made to be filled, if only by code out of sight.
+        return False
     fields = [user.name for user in built.users if user.kind is Kind.STORE_ATTRIBUTE]
     text = built.function.module.text
     return not sizes.resizes(built) and not any(f".{name}." in text for name in fields)

@@ -164,6 +164,8 @@ class Shapes:
             )
         if part:
             return _rows(self.of(op, frame), len(part))
+        if op.kind is Kind.ELEMENT and identity(op.args[0]).method in ("chunk", "split", "unbind"):
+            return self.of(op.args[0], frame, (0,))
         if op.kind is Kind.ELEMENT and self._is_tensor(op.args[0], frame):
             return _rows(self.of(op.args[0], frame), 1)
         if is_only(program.local_value(op), NUMBER):

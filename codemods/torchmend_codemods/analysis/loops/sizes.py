@@ -248,11 +248,10 @@ class Sizes:
 
     @memo
     def _with_helpers(self, function: Function) -> list[Function]:
-        """The function, and those that it calls for their effect."""
+        """The function, and all that it calls."""
         found = [function]
         for each in found:
-            unused = (op for op in each.body.ops if not op.users)
-            calls = (call for op in unused for call in self._program.callees(op))
+            calls = (call for op in each.body.ops for call in self._program.callees(op))
             found += {call.function for call in calls}.difference(found)
         return found
 
