@@ -43,7 +43,7 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         return Obstacle(Cause.UNEVEN_SLOTS, detail)
     for slot in (*(write.slot for write in fill.writes), *fill.reads):
         is_alike = slot.dim == first.dim and len(slot.indices) == len(first.indices)
-        is_whole = (order and slot is first) or is_integer(facts.program, at[slot.indices[0]])
+        is_whole = slot is first or is_integer(facts.program, at[slot.indices[0]])
         if not is_alike or not is_whole or not _is_plain_access(facts, fill, slot):
             detail = f"{quote(facts.source, slot.node)} is not a plain use of one slot"
             return Obstacle(Cause.UNEVEN_SLOTS, detail)

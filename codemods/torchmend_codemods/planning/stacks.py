@@ -131,8 +131,6 @@ class _Writer:
             return False
         if self._is_guarded and guards.keeps_placeholder_layout:
             return False
-        if self._is_seeded and (made.sizes is None or made.inherits_strides):
-            return False
         if not torch_ops.RESHAPES.isdisjoint(op.name for op in fill.ops):
             return False
         calls = filter(None, (preparation(fill, each) for each in fill.preparations))

@@ -34,9 +34,8 @@ class Does(Enum):
 
     READ = auto()
     ALIAS = auto()  # Its result may share the storage.
-    KEEP = auto()  # It stores the tensor somewhere.
     RETURN = auto()
-    WRITE = auto()  # Or anything else.
+    WRITE = auto()  # Or anything else, such as storing it somewhere.
 
 
 class Aliases:
@@ -105,7 +104,7 @@ class Aliases:
         pending = [start]
         for alias in pending:
             if any(self._program.symbols.loads(alias)):
-                found.append((alias, Does.KEEP))
+                found.append((alias, Does.WRITE))
             for user, does in self._uses(alias):
                 found.append((user, does))
                 if does is Does.ALIAS and user not in aliases:
@@ -124,18 +123,20 @@ class Aliases:
                 yield user, Does.WRITE if self._implied(user) else Does.ALIAS
             elif kind is Kind.CALL or kind is Kind.OPERATOR:
                 yield user, self._given(user, op)
-            elif kind is Kind.STORE_ITEM or kind is Kind.STORE_ATTRIBUTE:
-                yield user, Does.WRITE if user.args[0] is op else Does.KEEP
             elif kind is Kind.RETURN:
                 yield user, Does.RETURN
             else:
-                yield user, Does.READ if kind in (Kind.OPAQUE, Kind.ASSERT) else Does.KEEP
+                yield user, Does.READ if kind in (Kind.OPAQUE, Kind.ASSERT) else Does.WRITE
 
     def _given(self, call: Op, argument: Op) -> Does:
         does, operation = self._does(call), self._program.operation(call)
         if isinstance(does, Does):
-            is_operand = operation and operation.name != "index" and does is not Does.READ
-            if is_operand and operation and "d" in operation.letters and operation.aliased:
+            if (
+                operation
+                and operation.name != "index"
+                and "d" in operation.letters
+                and operation.aliased
+            ):
                 return does if argument in (*operation.aliased, *operation.written) else Does.READ
             return does
         parameters = [each for callee in does for each in callee.parameters(argument)]
@@ -144,7 +145,7 @@ class Aliases:
         self._entered.update(parameters)
         inside = {does for each in parameters for _, does in self.follow(each)}
         self._entered.difference_update(parameters)
-        if inside & {Does.WRITE, Does.KEEP}:
+        if Does.WRITE in inside:
             return Does.WRITE
         return Does.ALIAS if Does.RETURN in inside else Does.READ
 
@@ -158,7 +159,7 @@ class Aliases:
                 return False
             for user, does in self.follow(op):
                 is_later = is_local and user.index >= region.stop
-                if does in (Does.WRITE, Does.KEEP) and user not in stores and not is_later:
+                if does is Does.WRITE and user not in stores and not is_later:
                     return False
             pending += [each for each in sources if each not in seen]
             seen.update(sources)

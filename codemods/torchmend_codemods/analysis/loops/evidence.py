@@ -174,8 +174,7 @@ class Evidence:
         for op in pending:
             sources: Iterable[Op] = ()
             if self._program.symbols.callee(op) == "sum":
-                start = op.argument(1, "start")
-                if start is None or self._is_number(start):
+                if op.argument(1, "start") is None:
                     return True
             elif op.kind is Kind.OPERATOR:
                 # With one tensor among the operands, the result is a tensor.

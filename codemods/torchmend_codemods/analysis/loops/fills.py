@@ -209,7 +209,7 @@ def _note_uses(fill: Fill, statement: ast.stmt) -> None:
     for name in mentions:
         parent, slot = parents[name], _slot(name, parents)
         outer = parents[slot.node] if slot else parent
-        if name in deferred or not isinstance(name.ctx, ast.Load):
+        if name in deferred:
             fill.whole_uses.append(name)
         elif (isinstance(parent, ast.Attribute) and parent.attr in _METADATA) or (
             isinstance(parent, ast.Call) and getattr(parent.func, "id", "") == "len"

@@ -88,7 +88,7 @@ def functions(program: Program, sizes: Sizes, call: Op) -> list[Call] | None:
             return None
     decorators = {op.name.rpartition(".")[2] for each in found for op in each.function.decorators}
     is_plain = decorators <= _HARMLESS_DECORATORS
-    return found if found and is_plain and not any(c.function.is_generator for c in found) else None
+    return found if is_plain and not any(c.function.is_generator for c in found) else None
 
 
 def is_code(callee: Value) -> bool:

@@ -75,7 +75,7 @@ class Trips:
             sources = list(op.args)
         elif self._program.symbols.callee(op) == "max" and op.args[2:] and axis is None:
             return max(self._sizes.of(each, frame).constant or 0 for each in op.args[1:]) or None
-        if not sources or not all(sources) or name in self._open:
+        if not sources or name in self._open:
             return None
         self._open.add(name)
         sizes, bounds = self._sizes, []
