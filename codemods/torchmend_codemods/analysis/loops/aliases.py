@@ -9,15 +9,16 @@ from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only, is_open
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
+_SPLITTING = (Kind.ITEM, Kind.ELEMENT, Kind.UNPACK)
 _SPECIAL = {Kind.ITEM: "__getitem__", Kind.STORE_ITEM: "__setitem__"}
 _PROPERTY = ("property", "setter")
 _LOOKING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr torch.is_tensor")
@@ -33,9 +34,8 @@ class Does(Enum):
 
     READ = auto()
     ALIAS = auto()  # Its result may share the storage.
-    KEEP = auto()  # It stores the tensor somewhere.
     RETURN = auto()
-    WRITE = auto()  # Or anything else.
+    WRITE = auto()  # Or anything else, such as storing it somewhere.
 
 
 class Aliases:
@@ -56,7 +56,8 @@ class Aliases:
             if is_in_place or any(isinstance(atom, Instance) for atom in atoms):
                 return Does.WRITE
             # `+x` is x, and `older + [x]` holds it.
-            return Does.ALIAS if op.name == "positive" or Is.CONTAINER in atoms else Does.READ
+            holds = op.name == "positive" or Is.CONTAINER in atoms or self._may_join(op)
+            return Does.ALIAS if holds else Does.READ
         if operation:
             is_unusual = operation.letters in (torch_ops.UNKNOWN_FUNCTION, torch_ops.COLLECTIVE)
             is_unusual = is_unusual or operation.name in _ALSO_WRITING or "**" in op.keywords
@@ -80,6 +81,14 @@ class Aliases:
             return Does.READ if computes else Does.ALIAS
         return layers.functions(program, self._sizes, op) or Does.WRITE
 
+    def _may_join(self, op: Op) -> bool:
+        """Whether `a + b` may join lists: callers give one, or unknown values are taken apart."""
+        if op.name != "add":
+            return False
+        values = [passed(self._program, each) for each in op.args]
+        is_split = any(user.kind in _SPLITTING for user, _ in uses(op))
+        return all(Is.CONTAINER in each or (is_split and is_open(each)) for each in values)
+
     def _implied(self, op: Op) -> list[Function]:
         """The property, or the special method, that an attribute or a subscript runs."""
         if op.kind not in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE, *_SPECIAL):
@@ -95,7 +104,7 @@ class Aliases:
         pending = [start]
         for alias in pending:
             if any(self._program.symbols.loads(alias)):
-                found.append((alias, Does.KEEP))
+                found.append((alias, Does.WRITE))
             for user, does in self._uses(alias):
                 found.append((user, does))
                 if does is Does.ALIAS and user not in aliases:
@@ -114,18 +123,20 @@ class Aliases:
                 yield user, Does.WRITE if self._implied(user) else Does.ALIAS
             elif kind is Kind.CALL or kind is Kind.OPERATOR:
                 yield user, self._given(user, op)
-            elif kind is Kind.STORE_ITEM or kind is Kind.STORE_ATTRIBUTE:
-                yield user, Does.WRITE if user.args[0] is op else Does.KEEP
             elif kind is Kind.RETURN:
                 yield user, Does.RETURN
             else:
-                yield user, Does.READ if kind in (Kind.OPAQUE, Kind.ASSERT) else Does.KEEP
+                yield user, Does.READ if kind in (Kind.OPAQUE, Kind.ASSERT) else Does.WRITE
 
     def _given(self, call: Op, argument: Op) -> Does:
         does, operation = self._does(call), self._program.operation(call)
         if isinstance(does, Does):
-            is_operand = operation and operation.name != "index" and does is not Does.READ
-            if is_operand and operation and "d" in operation.letters and operation.aliased:
+            if (
+                operation
+                and operation.name != "index"
+                and "d" in operation.letters
+                and operation.aliased
+            ):
                 return does if argument in (*operation.aliased, *operation.written) else Does.READ
             return does
         parameters = [each for callee in does for each in callee.parameters(argument)]
@@ -134,7 +145,7 @@ class Aliases:
         self._entered.update(parameters)
         inside = {does for each in parameters for _, does in self.follow(each)}
         self._entered.difference_update(parameters)
-        if inside & {Does.WRITE, Does.KEEP}:
+        if Does.WRITE in inside:
             return Does.WRITE
         return Does.ALIAS if Does.RETURN in inside else Does.READ
 
@@ -148,7 +159,7 @@ class Aliases:
                 return False
             for user, does in self.follow(op):
                 is_later = is_local and user.index >= region.stop
-                if does in (Does.WRITE, Does.KEEP) and user not in stores and not is_later:
+                if does is Does.WRITE and user not in stores and not is_later:
                     return False
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
