@@ -18,7 +18,9 @@ _ON_LIBRARY = re.compile(
 )
 _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
 _DATA_FIELD = re.compile(r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']""")
-_PROPERTY = re.compile(r"property(?:\s*\n[ \t]*@.*)*\s*\Z")
+# Any decorator may make a property of a method that takes only `self`.
+_ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
+_DECORATED = re.compile(r"@[^\n]*\s*\Z")
 
 
 class Classes:
@@ -192,7 +194,8 @@ class Classes:
         for file in self._project.mentioning(name):
             text = file.text
             defined = (at for at in file.offsets(name) if text.endswith("def ", 0, at))
-            offsets = [at for at in defined if _PROPERTY.search(text, max(at - 160, 0), at - 4)]
+            bare = (at for at in defined if _ONLY_SELF.match(text, at + len(name)))
+            offsets = [at for at in bare if _DECORATED.search(text, max(at - 160, 0), at - 4)]
             found += [op.function for op in file.named(name, offsets) if op.kind is Kind.DEFINE]
         return [each for each in found if each.is_class]
 

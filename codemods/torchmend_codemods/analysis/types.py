@@ -218,8 +218,12 @@ class Types:
     def _instance(self, cls: Function) -> Value:
         if not self._classes.is_tensor(cls):
             return frozenset((Instance(cls),))
-        hooks = ("__torch_function__", "__torch_dispatch__")
-        intercepts = any(self._classes.member(cls, name) for name in hooks)
+        # `.data` is a plain tensor, and so goes round the class's own methods too.
+        members = (name for each in self._classes.lineage(cls) for name in each.body.bindings)
+        intercepts = any(
+            name in _INTERCEPTING or (name.endswith("_") and name in torch_ops.TABLE)
+            for name in members
+        )
         return frozenset((Instance(cls), Is.TENSOR, *[Is.SUBCLASS] * intercepts))
 
     def _parameter(self, op: Op) -> Iterable[Atom]:
@@ -502,6 +506,9 @@ class Types:
         return UNKNOWN
 
 
+_INTERCEPTING = torch_ops.words(
+    "__torch_function__ __torch_dispatch__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__"
+)
 _SHARDING = torch_ops.words("fully_shard parallelize_module distribute_module")
 _LISTS: dict[str, Atom] = {
     "parameters": Is.PARAMETER,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from torchmend_codemods.analysis.ir import (
     Function,
     Kind,
     Op,
+    after,
     before,
     definitions,
     identity,
@@ -30,6 +32,10 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is, leaves
 _NO_VIEWS = (
     torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as contiguous")
 )
+_VIEWED_WEIGHT = re.compile(
+    r"\.weight(?:\.(?:m?T\b|(?:t|transpose|permute|view|reshape|narrow|flatten)\()|\[[^]\n]*:)"
+)
+_STORING = re.compile(r"(?:\.\w+|\]) *= *[\w.\[\]]+\Z")
 # A function, a place that its callers know too, and whether that gets another storage.
 _Written = tuple[Function, Place, bool]
 
@@ -165,10 +171,53 @@ class Views:
             for view, during in views[root]:
                 if during & write.bit and overlap(self._viewed(view), own):
                     yield view
+        for start, view, viewed in self._stashed.get(write.function, ()):
+            if overlap(viewed, own) and after(start) & write.bit:
+                yield view
+
+    @cached_property
+    def _stashed(self) -> dict[Function, list[tuple[Op, Op, frozenset[Place]]]]:
+        """By function: what leaves a view of a weight in some object, as tying does."""
+        program, pending = self._program, []
+        for file in program.project.mentioning("weight"):
+            ends = [m.start() for m in _VIEWED_WEIGHT.finditer(file.text)]
+            stored = (at for at in ends if _STORING.search(file.text, max(at - 120, 0), at))
+            for function in file.functions_at(stored):
+                views = filter(self._is_of_parameter, self._stored_views(function))
+                pending += [(view, view, self._viewed(view)) for view in views]
+        found: dict[Function, list[tuple[Op, Op, frozenset[Place]]]] = {}
+        for entry in pending:
+            start, view, viewed = entry
+            if entry in found.setdefault(start.function, []):
+                continue
+            found[start.function].append(entry)
+            outer = _given(viewed, start.function)
+            for call in program.graph.callers(start.function, False).calls if outer else ():
+                places = (each for place in outer for each in self._places.at_caller(place, call))
+                pending.append((call.op, view, frozenset(places)))
+        return found
 
     def is_hooked(self, op: Op) -> bool:
-        """Whether a write may drop a hook, as it does on a view."""
-        return self._gradients.is_hooked(op) and Is.PARAMETER not in self._program.value(op)
+        """Whether a write may drop a hook, as it does on a view. Any function may have set it."""
+        program, holders = self._program, [op]
+        is_possible = any(map(program.project.mentioning, ("register_hook", "retain_grad")))
+        for holder in holders if is_possible else ():
+            if self._gradients.is_hooked(holder):
+                return Is.PARAMETER not in program.value(op)
+            holders += [each for each in self._other_names(holder) if each not in holders]
+        return False
+
+    def _other_names(self, op: Op) -> Iterator[Op]:
+        """The same object in a function that returns it or is given it, or in a field."""
+        program = self._program
+        for made in definitions(op):
+            exits = (each for call in program.callees(made) for each in call.function.body.exits)
+            yield from (each.args[0] for each in exits if each.args)
+        for user, used in uses(op):
+            yield from (each for call in program.callees(user) for each in call.parameters(used))
+            if user.kind is Kind.STORE_ATTRIBUTE and user.stored is used:
+                cls = program.classes.class_of_self(user.args[0])
+                yield from program.classes.fields(cls, user.name) if cls else ()
 
     def is_asked_for(self, view: Op) -> bool:
         """Whether `autograd.grad` differentiates by it. A write gives it a new node."""
@@ -196,9 +245,12 @@ class Views:
             is_passed = place.root.function is function and not place.path
             given = call.argument(place.root) if is_passed else None
             views = [*self._across(call.op, own), *(self.chain(given) if given else ())]
-            if view := next(
-                (each for each in views if is_repointed or self.is_brittle(each)), None
-            ):
+            objecting = (
+                each
+                for each in views
+                if is_repointed or self.is_brittle(each) or self.is_hooked(each)
+            )
+            if view := next(objecting, None):
                 return view, []
             if given and self.is_hooked(given):
                 return given, []

@@ -103,8 +103,8 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     target = site.receiver
     nearby = (*views.chain(target), *views.used_across(site.top, target), *views.kept(target))
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
-    if views.is_hooked(view or target):
-        detail = f"if {name} is a view, a write that autograd sees drops its hook"
+    if any(map(views.is_hooked, (view or target, *nearby))):
+        detail = f"a write to {name} that autograd sees drops the hook of any view of it"
         return Obstacle(Cause.VIEW, detail)
     if asked := next(filter(views.is_asked_for, nearby), None):
         detail = f"the view from {place(asked)} gets no gradient once {name} is written"

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis.calls import is_spread
 from torchmend_codemods.analysis.ir import Op, identity
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot
-from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number
+from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number, unknown
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, kinds
 
 _ZERO, _ONE = number(0), number(1)
 
@@ -159,7 +161,8 @@ class Orders:
         if name == "enumerate" and source.statement is loop and target is not loop.target:
             first = source.argument(1, "start")
             start, items = size(first) if first else _ZERO, self._unwrapped(given[0])
-            length = self._sizes.length(items, source.index)
+            is_counted = self._yields_its_length(items)
+            length = self._sizes.length(items, source.index) if is_counted else unknown(source)
             return Count(variable, start, start + length)
         if name != "range":
             return None
@@ -168,6 +171,16 @@ class Orders:
         if step == number(-1):
             return Count(variable, stop + _ONE, start + _ONE, _ONE, not is_reversed)
         return Count(variable, start, stop, step, is_reversed)
+
+    def _yields_its_length(self, items: Op) -> bool:
+        """Whether iterating gives `len` items. A loader or a project's class may skip some."""
+        program = self._program
+        value = kinds(passed(program, items))
+        if any(isinstance(atom, Instance) for atom in value):
+            return False
+        is_own = is_only(value, TENSORS) or not program.project.mentioning("__len__")
+        is_listed = Is.UNKNOWN not in value and not program.project.mentioning("IterableDataset")
+        return is_own or is_listed
 
     def _unwrapped(self, op: Op) -> Op:
         op = identity(op)

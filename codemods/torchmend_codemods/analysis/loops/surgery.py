@@ -14,6 +14,7 @@ _SETTERS = ("add_module", "register_module", "setattr")
 _WALKING = ("named_children", "named_modules", "_modules", "get_submodule")
 _BY_KEY = re.compile(
     r"\._modules(?:\[.*\]\s*=(?!=)|\.update\()|\.set_submodule\(|\] *= *[\w.]+\(.*inplace"
+    r"|(?<!self)\.(?:register_parameter\(|_parameters\[.*\] *=(?!=))"
     r"|\.(?:forward|__class__) *=(?!=)|(?<!self)\.weight *= *[\w.]*Parameter\("
 )
 # No container of layers takes a slice or several indices, which most stores to tensors have.
@@ -32,7 +33,16 @@ class Surgery:
     @cached_property
     def swaps_layers(self) -> bool:
         mentioning = self._program.project.mentioning
-        clues = ("_modules", "set_submodule", "inplace", "forward", "__class__", "Parameter")
+        clues = (
+            "_modules",
+            "set_submodule",
+            "inplace",
+            "forward",
+            "__class__",
+            "Parameter",
+            "_parameters",
+            "register_parameter",
+        )
         keyed = {file for word in clues for file in mentioning(word)}
         if any(_BY_KEY.search(file.text) for file in keyed):
             return True
