@@ -36,6 +36,8 @@ class Unrolled(nn.Module):
             out[t] = h
         return out
 """
+# The same steps, with a running sum in place of a tensor of them: what no rewrite can save.
+CELL = RNN.replace("torch.zeros(steps, batch, self.hidden)", "0").replace("out[t] =", "out = out +")
 
 
 def build(source, steps):
@@ -49,7 +51,7 @@ def build(source, steps):
 def training_milliseconds(source, steps):
     """The median CPU time of a forward and a backward pass, after one to warm up."""
     (model, x), times = build(source, steps), []
-    for _ in range(max(3, 2000 // steps)):
+    for _ in range(max(8, 2000 // steps)):
         started = time.process_time()
         model(x).pow(2).sum().backward()
         times.append(time.process_time() - started)
@@ -74,6 +76,9 @@ def main():
         for steps in (10, 100, 1000):
             old, new = (pool.apply(training_milliseconds, (each, steps)) for each in sources)
             print(f"training, {steps:4} steps: {old:.2f} ms, then {new:.2f} ms ({old / new:.1f} x)")
+        print(
+            f"the cell alone, 1000 steps: {pool.apply(training_milliseconds, (CELL, 1000)):.2f} ms"
+        )
         old, new = (pool.apply(inference_megabytes, (each, 4000)) for each in sources)
         for title, a, b in zip(("growth", "peak"), old, new, strict=True):
             print(f"inference, 4000 steps, {title}: {a:.0f} MB, then {b:.0f} MB ({b / a:.2f} x)")

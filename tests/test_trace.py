@@ -71,20 +71,21 @@ def test_traced_cases_keep_their_results(tmp_path):
         run(tmp_path, "fix", "--yes", "--trace", "trace.json", "--exclude", "before").returncode
         == 0
     )
+    changed = []
     for case, folder in folders.items():
         before = tmp_path / "before" / folder.name
 
         def compare(case=case, before=before, folder=folder):
-            try:
-                assert_same(
-                    call_folder(before, "main"), call_folder(folder, "main"), tolerance_of(case)
-                )
-            except Exception as error:
-                raise AssertionError(name_of(case)) from error
+            results = call_folder(before, "main"), call_folder(folder, "main")
+            assert_same(*results, tolerance_of(case))
 
-        in_own_process(compare)
+        try:
+            in_own_process(compare)
+        except AssertionError as error:
+            changed.append(f"{name_of(case)}: {str(error).splitlines()[-1]}")
         if kind_of(case) == "other":
             assert sources(folder) == sources(before), name_of(case)
+    assert not changed, "\n".join(changed)
 
 
 def test_verdicts(tmp_path):

@@ -44,6 +44,11 @@ class Cause(Enum):
         "the view is not used in a graph after the write",
         "Take the view again after the write, or work on a clone.",
     )
+    WATCHED_VIEW = (
+        "view whose own gradient is watched",
+        "no hook on a view of the tensor, and no gradient by one, is needed after the write",
+        "Take the view, and register its hook, after the write.",
+    )
     DTYPE = (
         "dtype may differ",
         "the value has the tensor's dtype and device; otherwise set_ raises",

@@ -105,10 +105,10 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
     if any(map(views.is_hooked, (view or target, *nearby))):
         detail = f"a write to {name} that autograd sees drops the hook of any view of it"
-        return Obstacle(Cause.VIEW, detail)
+        return Obstacle(Cause.WATCHED_VIEW, detail)
     if asked := next(filter(views.is_asked_for, nearby), None):
         detail = f"the view from {place(asked)} gets no gradient once {name} is written"
-        return Obstacle(Cause.VIEW, detail)
+        return Obstacle(Cause.WATCHED_VIEW, detail)
     if view:
         detail = f"autograd refuses the view from {place(view)} once {name} is written"
         return Obstacle(Cause.VIEW, detail)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Iterator
+
+_WRITING = re.compile(r"[a-z]\w*_|__(?:setitem|iadd|isub|imul|itruediv)__")
 
 
 class Tensors:
@@ -15,6 +18,15 @@ class Tensors:
         )
         self._transforms_are_active = getattr(torch._C, "_are_functorch_transforms_active", bool)
 
+    def _overrides_write(self, kind: type) -> bool:
+        """`.data` is a plain tensor, and so goes round a subclass's own in-place methods."""
+        own = (
+            name
+            for each in kind.__mro__[: kind.__mro__.index(self.torch.Tensor)]
+            for name in vars(each)
+        )
+        return any(_WRITING.fullmatch(name) and hasattr(self.torch.Tensor, name) for name in own)
+
     def disguise(self, tensor: Any) -> str:
         """The sign of a tensor that cannot be asked anything without side effects."""
         torch, kind = self.torch, type(tensor)
@@ -23,7 +35,7 @@ class Tensors:
                 return "lazy"
             function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
             plain = kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-            if function not in self._plain_functions or not plain:
+            if function not in self._plain_functions or not plain or self._overrides_write(kind):
                 return "subclass"
         if (
             torch._C._get_tracing_state()
