@@ -111,10 +111,6 @@ class Features:
                 return True
         return False
 
-    @property
-    def mixes_floats(self) -> bool:
-        return self.has(Feature.OTHER_FLOATS, Feature.AUTOCAST)
-
     def _search(self, feature: Feature) -> bool:
         mentioning = self._project.mentioning
         if any(map(mentioning, feature.words)):

@@ -140,6 +140,8 @@ def _is_numpy_scalar(data: Op, value: Evaluate) -> bool:
 
 
 def _holds_integers(data: Op | None) -> bool:
+    if data and data.name == "mul" and data.args and data.args[0].kind is Kind.COLLECT:
+        data = data.args[0]  # As in `[0] * n`.
     while data and data.kind is Kind.COLLECT and data.args:
         if any(type(each.literal) is float for each in data.args):
             return False

@@ -12,7 +12,7 @@ from itertools import product
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -119,6 +119,7 @@ class Places:
         self._named: Solver[Op, Place] = Solver(self._name)
         self._aliases: Solver[Place, Place] = Solver(self._alias)
         self._origins: Solver[Place, Place] = Solver(self._origin)
+        self._kept_names: Solver[Op, str] = Solver(self._find_kept_names)
         self._meetings: Solver[tuple[Place, Place], bool] = Solver(self._meet)
         # The places that the expression spells.
         self.named = self._named.ask
@@ -254,9 +255,22 @@ class Places:
     def _stored_by_callees(self, place: Place) -> Iterator[Place]:
         """The arguments that a call puts there, as `box.keep(x)` may."""
         for call, parameter in self._receiving(place.root):
+            kept = self._kept_names.ask(parameter)
+            if not kept or (place.path[0] != ANY and kept.isdisjoint((*place.path, ANY))):
+                continue
             for alias in self.aliases(Place(parameter, place.path)):
                 if alias.root.function is call.function and alias.root is not parameter:
                     yield from self.at_caller(alias, call)
+
+    def _find_kept_names(self, parameter: Op) -> Iterator[str]:
+        """The attributes into which its function, or one that gets it next, puts an argument."""
+        for op in parameter.function.body.ops:
+            if op.kind is Kind.STORE_ATTRIBUTE or op.kind is Kind.STORE_ITEM:
+                roots = (place.root for place in self.named(op.stored))
+                if any(root.kind is Kind.PARAMETER and root is not parameter for root in roots):
+                    yield op.name if op.kind is Kind.STORE_ATTRIBUTE else outermost(op.args[0]).name
+        for _, inner in self._receiving(parameter):
+            yield from self._kept_names.ask(inner)
 
     @memo
     def _receiving(self, root: Op) -> list[tuple[Call, Op]]:

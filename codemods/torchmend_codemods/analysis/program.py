@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
+from torchmend_codemods.analysis import names
 from torchmend_codemods.analysis.callgraph import CallGraph
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.classes import Classes
-from torchmend_codemods.analysis.features import Features
+from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.operations import Operations
@@ -13,7 +16,7 @@ from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.types import Types
-from torchmend_codemods.analysis.values import TENSORS, Is, Value, is_open, kinds
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Value, is_open, kinds
 
 
 class Program:
@@ -29,6 +32,22 @@ class Program:
         # What an operation holds by the code around it, and by that and its callers.
         self.local_value = local.value
         self.value = Types(*parts, (local, self.graph.arguments)).value
+
+    @cached_property
+    def mixes_floats(self) -> bool:
+        """Whether a module may have another floating dtype than the default one."""
+        if self.features.has(Feature.OTHER_FLOATS, Feature.AUTOCAST):
+            return True
+        # Arrays bring double precision unnamed, and `model.to(batch)` takes it over.
+        files = self.project.mentioning("to") if self.project.mentioning("numpy") else ()
+        calls = (call for file in files for member in file.named("to") for call in member.calls())
+        return any(map(self._converts_module, calls))
+
+    def _converts_module(self, call: Op) -> bool:
+        given = (each for each in call.inputs[1:] if each.kind is not Kind.CONSTANT)
+        if not call.method or all(names.suggests_device(names.name_of(each)) for each in given):
+            return False
+        return any(isinstance(atom, (Instance, Layer)) for atom in self.known(call.receiver))
 
     def known(self, op: Op) -> Value:
         """What it is, asking callers only where the code around it leaves that open."""

@@ -62,7 +62,7 @@ class Sources:
         """Whether the project has but one floating dtype, or but one device."""
         features = self._program.features
         return not (
-            features.mixes_floats if self.axis == "dtype" else features.has(Feature.DEVICES)
+            self._program.mixes_floats if self.axis == "dtype" else features.has(Feature.DEVICES)
         )
 
     def _find(self, op: Op) -> Iterable[Source]:

@@ -73,7 +73,9 @@ CASTS = {
 }
 MOVES = words("cpu cuda xpu npu pin_memory")
 FOLDING = words("matmul linear")  # They may fold a batch of matrices into one.
-COMPARISONS = words("eq ne lt le gt ge isnan isinf isfinite logical_and logical_or logical_not")
+COMPARISONS = words(
+    "eq ne lt le gt ge isnan isinf isfinite isclose logical_and logical_or logical_xor logical_not"
+)
 # They give no dimensions when called on a tensor alone.
 REDUCTIONS = words("sum mean norm max min std var prod median dot trace argmax argmin")
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
-from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, outermost
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import (
@@ -30,8 +30,11 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is, leaves
 
 # They give the tensor itself, or a copy; neither is a view.
 _NO_VIEWS = (
-    torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as contiguous")
+    torch_ops.MOVES
+    | frozenset(torch_ops.CASTS)
+    | torch_ops.words("to type type_as contiguous values")
 )
+_COLLECTING = library.COLLECTING | library.JOINING
 _VIEWED_WEIGHT = re.compile(
     r"\.weight(?:\.(?:m?T\b|(?:t|transpose|permute|view|reshape|narrow|flatten)\()|\[[^]\n]*:)"
 )
@@ -131,7 +134,7 @@ class Views:
         """By root: the views that have a variable, with the operations that they outlast."""
         found: dict[Op, list[tuple[Op, int]]] = {}
         for view in function.body.variables:
-            if view.function is function and (self._base(view) or self._holds_views(view)):
+            if view.function is function and self._held_views(view):
                 later = [
                     u for u in view.users if u.name not in ("data", "detach", *torch_ops.METADATA)
                 ]
@@ -142,7 +145,8 @@ class Views:
     def _viewed(self, view: Op) -> frozenset[Place]:
         if view.method == "apply":
             return self._places.named(view.args[1])
-        if view.kind is not Kind.CALL or self._program.operation(view):
+        is_collected = self._program.symbols.callee(view) in _COLLECTING
+        if view.kind is not Kind.CALL or self._program.operation(view) or is_collected:
             return self._places.named(view)
         if _is_distribution(self._program, view):
             return frozenset().union(*map(self._places.named, view.inputs[1:]))
@@ -158,8 +162,20 @@ class Views:
         is_nested = view.kind is Kind.CALL and self._program.callees(view)
         return self._places.of(view) if is_nested else self._viewed(view)
 
-    def _holds_views(self, op: Op) -> bool:
-        return op.kind is Kind.STORE_ITEM and bool(self._base(op.args[1]))
+    def _held_views(self, holder: Op) -> list[Op]:
+        """The value if it is a view, and the views in it if it is a container."""
+        found = [holder]
+        for op in found:
+            is_container = op.kind in (Kind.COLLECT, Kind.STORE_ITEM) or (
+                op.kind is Kind.PHI and op is not holder
+            )
+            if is_container or self._program.symbols.callee(op) in _COLLECTING:
+                found += [
+                    each
+                    for each in op.inputs[: 2 if op.kind is Kind.STORE_ITEM else None]
+                    if each not in found
+                ]
+        return [op for op in found if self._base(op)]
 
     def used_across(self, write: Op, target: Op) -> Iterator[Op]:
         """The views of `target` that are made before the write, and used after it."""
@@ -298,11 +314,13 @@ class Views:
     @memo
     def _stored_views(self, method: Function) -> list[Op]:
         """Those that go into an attribute or an outer variable, alone or in a container."""
-        found = [store.stored for store in _stores(method) if store.name != "data"]
-        for op in found:
-            is_holder = op.kind in (Kind.COLLECT, Kind.PHI, Kind.STORE_ITEM)
-            found += [each for each in op.inputs * is_holder if each not in found]
-        return [op for op in found if self._base(op)]
+        stored = (store.stored for store in _stores(method) if store.name != "data")
+        return [
+            view
+            for op in stored
+            for each in {op: None} | dict.fromkeys(definitions(op))
+            for view in self._held_views(each)
+        ]
 
     @cached_property
     def freed(self) -> set[str]:

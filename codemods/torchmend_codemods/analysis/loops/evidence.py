@@ -96,7 +96,7 @@ class Evidence:
                 return False
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
-        return not program.features.mixes_floats
+        return not program.mixes_floats
 
     def _is_filled_elsewhere(self, op: Op) -> bool:
         """Whether it is a list or a dictionary to which other functions may add."""

@@ -89,6 +89,7 @@ class Sizes:
         self._program = program
         self.surgery = Surgery(program)
 
+    @memo
     def resolve(self, op: Op, frame: Frame | None = None) -> Ref:
         """Follow arguments, constants, and fields that only a constructor sets, to their source."""
         seen = set()
@@ -148,6 +149,7 @@ class Sizes:
         lines = (f.source.line(f.source.line_at(at)) for f in files for at in f.offsets(name))
         return any("=" in line or "setattr" in line for line in filter(pattern.search, lines))
 
+    @memo
     def varies(self, op: Op) -> bool:
         """Whether an attribute or an outer variable may be set or resized while a function runs."""
         module, helpers = op.function.module, self._with_helpers(op.function)
@@ -255,6 +257,7 @@ class Sizes:
             found += {call.function for call in calls}.difference(found)
         return found
 
+    @memo
     def extent(self, tensor: Op, axis: int, frame: Frame | None = None) -> Size:
         """`tensor.size(axis)`."""
         tensor, frame = self.resolve(tensor, frame)
