@@ -86,8 +86,8 @@ class Sources:
             is_plain = (
                 self._program.symbols.callee(layer).rpartition(".")[2] in torch_ops.PLAIN_LAYERS
             )
-            is_moved = any(user.name in torch_ops.GIVES_SAME_MODULE for user, _ in uses(layer))
-            if is_plain and not is_moved and self.axis in layer.keywords:
+            moves = (user.name in torch_ops.GIVES_SAME_MODULE for user, _ in uses(layer))
+            if is_plain and self.axis in layer.keywords and not any(moves):
                 return self._named(layer.keywords[self.axis])
         return self._called(op) if kind is Kind.CALL else [Source(Role.IS, op)]
 

@@ -163,18 +163,13 @@ class Views:
         return self._places.of(view) if is_nested else self._viewed(view)
 
     def _held_views(self, holder: Op) -> list[Op]:
-        """The value if it is a view, and the views in it if it is a container."""
+        """The value if it is a view, and the views that it puts into a container."""
         found = [holder]
         for op in found:
-            is_container = op.kind in (Kind.COLLECT, Kind.STORE_ITEM) or (
-                op.kind is Kind.PHI and op is not holder
-            )
-            if is_container or self._program.symbols.callee(op) in _COLLECTING:
-                found += [
-                    each
-                    for each in op.inputs[: 2 if op.kind is Kind.STORE_ITEM else None]
-                    if each not in found
-                ]
+            is_container = op.kind is Kind.COLLECT or (op.kind is Kind.PHI and op is not holder)
+            is_container = is_container or self._program.symbols.callee(op) in _COLLECTING
+            parts = (op.stored,) if op.kind is Kind.STORE_ITEM else op.inputs * is_container
+            found += [each for each in parts if each not in found]
         return [op for op in found if self._base(op)]
 
     def used_across(self, write: Op, target: Op) -> Iterator[Op]:
