@@ -109,6 +109,11 @@ class Cause(Enum):
         "",
         "Compute each step in a variable of its own, and append it to a list when it is final.",
     )
+    SHARED_GRADIENT = (
+        "backward that needs a gradient of its own",
+        "",
+        "Clone the gradient in that backward or hook, contiguously, and run torchmend again.",
+    )
     TRACED_LOOP = (
         "loop under jit.trace",
         "",

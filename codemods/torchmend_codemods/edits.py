@@ -110,6 +110,7 @@ class Collection(NamedTuple):
     name: str
     items: str  # The list's name.
     statement: Span  # The list starts in this statement, in place of `allocation`, or after it.
+    starts_at_loop: bool  # Or else right above the loop, where the placeholder stays.
     allocation: Span | None
     saved: tuple[tuple[str, str], ...]  # Variables to set first, with their templates.
     start: str

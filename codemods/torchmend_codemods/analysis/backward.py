@@ -38,6 +38,8 @@ class Backward:
         self._callers: Solver[Function, Op] = Solver(self._find_callers)
         # For a sink, the backward passes that it leads to, and the returns to callers unseen.
         self.ends = self._ends.ask
+        # For a function, the calls that run it, however far down.
+        self.leading_to = self._callers.ask
 
     def _passes(self) -> Iterator[Op]:
         project = self._program.project

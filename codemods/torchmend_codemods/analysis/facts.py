@@ -51,7 +51,7 @@ class Analysis:
         self.construction = Construction(program)
         self.receivers = Receivers(program)
         self.scalars = Scalars(program)
-        self.loops = Loops(program, gradients, self.effects)
+        self.loops = Loops(program, places, gradients, self.effects)
         self.purity = Purity(program, gradients)
 
 

@@ -58,6 +58,11 @@ class Feature(Enum):
         r"|\.grad\.\w+_\((?![-\d.,e ]*\))"
         r"|(?<!\w)(\w+) *= *[\w.]+\.grad\s[\s\S]{0,500}?\b\1(?:\.\w+_\(| *[-+*/]=)",
     )
+    TENSOR_SUBCLASSES = (
+        "__torch_function__ MetaTensor monai tv_tensors",
+        "Tensor",
+        r"class \w+\((?:[\w.]+, *)*(?:torch\.)?Tensor\b",
+    )
     GRADIENT_DTYPES = ("grad_dtype",)
     REGISTRATION_HOOKS = (
         "register_module_module_registration_hook register_module_parameter_registration_hook "

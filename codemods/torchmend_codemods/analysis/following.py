@@ -13,7 +13,7 @@ from torchmend_codemods.analysis.calls import (
     is_spread,
 )
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
-from torchmend_codemods.analysis.values import Method
+from torchmend_codemods.analysis.values import Instance, Method
 
 if TYPE_CHECKING:
     from torchmend_codemods.analysis.callgraph import CallGraph
@@ -195,6 +195,8 @@ class Follower:
                 user.name in library.CONTAINER_METHODS or user.name in torch_ops.GIVES_SAME_MODULE
             )
             return list(user.calls()) if is_same and wanted is not Kind.ATTRIBUTE else None
+        if kind is Kind.OPERATOR and user.name.startswith(("add", "bitwise_or")):
+            return [user, *self._operands(user, used)]
         if kind is not Kind.CALL or user.args[0] is used:
             return None
         dotted = self._symbols.callee(user)
@@ -207,6 +209,15 @@ class Follower:
         if callees and not self.is_followed:
             return None
         return [each for call in callees for each in call.parameters(used)] if callees else None
+
+    def _operands(self, operator: Op, used: Op) -> Iterator[Op]:
+        """The parameter that gets the handler in `signal += handler`."""
+        name = operator.name.removeprefix("bitwise_").removesuffix("_")
+        owners = self._types.value(operator.args[0]) if used is operator.args[-1] else ()
+        for cls in (atom.cls for atom in owners if isinstance(atom, Instance)):
+            for special in (f"__i{name}__", f"__{name}__"):
+                for method in self._graph.classes.methods(cls, special):
+                    yield from list(method.body.parameters.values())[1:2]
 
 
 def _exits_of(stack: Op) -> list[Op]:

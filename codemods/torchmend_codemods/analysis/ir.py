@@ -229,6 +229,13 @@ class Function:
         return any(op.kind is Kind.YIELD for op in self.body.exits)
 
 
+def outward(function: Function, statement: ast.stmt) -> Iterator[ast.stmt]:
+    current: ast.stmt | None = statement
+    while current:
+        yield current
+        current = function.body.outer.get(current)
+
+
 def definitions(op: Op) -> list[Op]:
     """What a variable may have been assigned, looking through merges and refinements."""
     if op.kind not in _TRANSPARENT:

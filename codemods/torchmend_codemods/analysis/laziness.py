@@ -130,10 +130,11 @@ class Laziness:
         program = self._program
         for operand in op.args[: 1 + (op.kind is Kind.OPERATOR)]:
             value = program.local_value(operand)
-            if is_open(value) and any(map(self._caches_tensor, methods)):
+            if is_open(value) and any(map(self._caching_anywhere, methods)):
                 value = program.known(operand)
                 if is_open(value) and op.name not in torch_ops.PARAMETER_NAMES:
-                    return True
+                    if any(map(self._caches_tensor, methods)):
+                        return True
             classes = (atom.cls for atom in value if isinstance(atom, Instance))
             if any(self._caching(cls, name) for cls in classes for name in methods):
                 return True
@@ -145,19 +146,23 @@ class Laziness:
         return [method for method in found if any(map(self._may_keep, method.body.ops))]
 
     @memo
-    def _caches_tensor(self, name: str) -> bool:
-        """Whether a special method of that name, other than a dataset's, keeps a new tensor."""
+    def _caching_anywhere(self, name: str) -> list[Function]:
+        """The special methods of that name, other than a dataset's, that may keep a value."""
         classes = (
             op.function
             for file in self._program.project.mentioning(name)
-            if _IMPORTS_TORCH.search(file.text)
             for op in file.named(
                 name, [at for at in file.offsets(name) if _KEEPS.match(file.text, at)]
             )
             if op.kind is Kind.DEFINE and op.function.is_class and "Dataset" not in op.function.name
         )
-        run = (op for cls in classes for op in self._run_by(self._caching(cls, name)))
-        return any(map(self._makes_tensor, run))
+        return [method for cls in classes for method in self._caching(cls, name)]
+
+    @memo
+    def _caches_tensor(self, name: str) -> bool:
+        """Whether one of those shows that it keeps a new tensor."""
+        methods = [m for m in self._caching_anywhere(name) if _IMPORTS_TORCH.search(m.module.text)]
+        return any(map(self._makes_tensor, self._run_by(methods)))
 
     def _may_keep(self, op: Op) -> bool:
         is_store = op.kind in STORES or op.method in ("setdefault", "update", "__setattr__")

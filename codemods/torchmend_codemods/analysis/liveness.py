@@ -90,17 +90,26 @@ class Liveness:
         )
 
     def version_reader(self, target: Op) -> Op | None:
-        """Where the file, or a class that it names, reads the version counter of such a tensor."""
-        file, value = target.function.module, self._program.local_value
+        """Where code that is used along with the write reads the version of such a tensor."""
+        value = self._program.known
         for reader in self._version_readers:
-            read, cls = reader.args[0], reader.function.owner
-            if reader.function.module is file or (cls and file.has(cls.name)):
-                is_listed = target.kind is not Kind.ATTRIBUTE and Is.PARAMETER in value(read)
-                if names.name_of(read) == names.name_of(target) or (
-                    is_listed and Is.PARAMETER in value(target)
-                ):
-                    return reader
+            read = reader.args[0]
+            is_listed = read.kind is not Kind.ATTRIBUTE or target.kind is not Kind.ATTRIBUTE
+            if self._are_used_together(reader.function, target.function) and (
+                names.name_of(read) == names.name_of(target)
+                or (is_listed and Is.PARAMETER in value(read) & value(target))
+            ):
+                return reader
         return None
+
+    @memo
+    def _are_used_together(self, reader: Function, writer: Function) -> bool:
+        """Whether the writer's file has or names the reader, or a user of that runs the writer."""
+        file, cls = writer.module, reader.owner
+        if reader.module is file or (cls and file.has(cls.name)):
+            return True
+        users = {call.op.function for call in self._program.graph.callers(reader, False).calls}
+        return any(op.function in users for op in self._backward.leading_to(writer))
 
     @cached_property
     def _version_readers(self) -> list[Op]:
@@ -108,7 +117,9 @@ class Liveness:
             op
             for file in self._program.project.mentioning("_version")
             for op in file.named("_version", (m.start() for m in _VERSION.finditer(file.text)))
-            if op.kind is Kind.ATTRIBUTE and self._gradients.is_tensor(op.args[0])
+            if op.kind is Kind.ATTRIBUTE
+            if self._gradients.is_tensor(op.args[0])
+            or not self._program.known(op.args[0]).isdisjoint(TENSORS)
         ]
 
     def _gradient_graph(self, write: Op) -> Op | None:
@@ -132,6 +143,8 @@ class Liveness:
         if saver := self._pending(at, place, is_early):
             return Conflict(Why.PENDING, at, saver), []
         function, outer = at.function, places.outside(place, at.function)
+        if not outer and (given := self._yielded(at, place)):
+            return Conflict(Why.PENDING, at, given), []
         if not outer or function.outer is None or function.is_class:
             return None, []
         if Context.PASS in graph.own_contexts(function):
@@ -154,6 +167,15 @@ class Liveness:
                     (function, each, is_early) for each in in_order({p.coarse for p in outer})
                 ]
         return Conflict(Why.REPEATED, at) if self._saves_any(function, outer) else None, []
+
+    def _yielded(self, write: Op, place: Place) -> Op | None:
+        """Where a generator has handed out its own tensor, to code that may have saved it."""
+        yields = (op for op in write.function.body.exits if op.kind is Kind.YIELD and op.args)
+        for op in yields:
+            if overlap(self._places.of(op.args[0]), [place]):
+                if self._is_same_object(op, write, place.root):
+                    return op
+        return None
 
     def _saves_any(self, function: Function, places: list[Place]) -> bool:
         return overlap(
@@ -254,7 +276,9 @@ class Liveness:
     def _aliases_after(self, alias: Op, user: Op) -> Iterable[Op]:
         program = self._program
         if user.kind in EXITS:
-            return [call.op for call in program.graph.callers(user.function, False).calls]
+            # No call names a special method, so its object must be followed.
+            is_special = user.function.name in ("__getitem__", "__iter__", "__next__")
+            return [call.op for call in program.graph.callers(user.function, is_special).calls]
         if user.kind in STORES:
             return self._after_store(alias, user)
         if user.kind in _HOLDING:

@@ -210,7 +210,7 @@ class Places:
                 is_own = False
             if method in torch_ops.GIVES_SAME_MODULE or method in library.CONTAINER_METHODS:
                 yield from receiver
-                is_own = False
+                is_own = bool(self._program.callees(op))  # The project's own `get` may give a part.
             yield from receiver if method.endswith("modules") else ()
         elif self._program.symbols.callee(op) in _HANDING_ON:
             yield from (place for given in op.inputs[1:] for place in self.named(given))

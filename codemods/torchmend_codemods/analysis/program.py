@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 
 from torchmend_codemods.analysis import names
@@ -9,7 +10,7 @@ from torchmend_codemods.analysis.callgraph import CallGraph
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
-from torchmend_codemods.analysis.ir import Kind, Op
+from torchmend_codemods.analysis.ir import ANY, Kind, Op
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Project
@@ -17,6 +18,8 @@ from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.types import Types
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Value, is_open, kinds
+
+_PATCH = re.compile(r"(?:init|Tensor)(?:\.[a-z]\w*_ = |, [\w\"']+, )")
 
 
 class Program:
@@ -48,6 +51,24 @@ class Program:
         if not call.method or all(names.suggests_device(names.name_of(each)) for each in given):
             return False
         return any(isinstance(atom, (Instance, Layer)) for atom in self.known(call.receiver))
+
+    def is_patched(self, call: Op) -> bool:
+        """Whether the project puts a function of its own in the place of this one of torch's."""
+        namespace, _, name = self.symbols.callee(call).rpartition(".")
+        name = name or call.method
+        wanted = {(namespace or "torch.Tensor", each) for each in (name, ANY)}
+        return bool(name) and not wanted.isdisjoint(self._patches)
+
+    @cached_property
+    def _patches(self) -> set[tuple[str, str]]:
+        stores = (
+            op
+            for file in self.project.mentioning("torch")
+            for function in file.functions_at(m.start() for m in _PATCH.finditer(file.text))
+            for op in function.body.ops
+            if op.kind is Kind.STORE_ATTRIBUTE
+        )
+        return {(self.symbols.dotted(op.args[0]), op.name) for op in stores}
 
     def known(self, op: Op) -> Value:
         """What it is, asking callers only where the code around it leaves that open."""

@@ -196,7 +196,7 @@ class Purity:
     def _is_pure(self, op: Op) -> bool:
         program = self._program
         if op.kind is Kind.ATTRIBUTE:
-            if op.name in torch_ops.PARAMETER_NAMES and op.users and op.users[0].name != "data":
+            if op.name in torch_ops.PARAMETER_NAMES:
                 # A property that forwards the name is judged where it is read.
                 is_forwarded = op.function.name == op.name and op.function.has_decorator("property")
                 if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):

@@ -11,11 +11,12 @@ from torchmend_codemods.analysis.callgraph import COMMON_METHODS
 from torchmend_codemods.analysis.ir import ANY, Function, Key, Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Value, is_open, item
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
-_MADE = re.compile(r" = ([\w.]+)\(")
+_MADE = re.compile(r"""(?: =|["'],) ([\w.]+)(\()?""")
 _MEMBERS = torch_ops.words(
     "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "
     "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
@@ -157,10 +158,16 @@ class Receivers:
         program, found = self._program, []
         for file, offsets in program.classes.mentions(name, None):
             made = ((at, _MADE.match(file.text, at + len(name))) for at in offsets)
-            likely = [at for at, match in made if match and program.classes.may_be_record(match[1])]
+            likely = [at for at, match in made if match and self._may_be_record(file, match)]
             found += [op for op in file.named(name, likely) if op.kind is Kind.STORE_ATTRIBUTE]
         values = (program.local_value(store.args[1]) for store in found)
         return frozenset().union(*filter(self._has_own_data, values))
+
+    def _may_be_record(self, file: Module, stored: re.Match[str]) -> bool:
+        """Whether the text builds one in the store, or for the variable that is stored."""
+        built = rf"\b{re.escape(stored[1])} = ([\w.]+)\("
+        callees = [stored[1]] if stored[2] else re.findall(built, file.text)
+        return any(map(self._program.classes.may_be_record, callees))
 
     def _is_used_as_tensor(self, op: Op) -> bool:
         records = self._program.classes.records_with

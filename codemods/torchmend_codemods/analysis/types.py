@@ -87,7 +87,7 @@ class Types:
         if self._local is not self and kind in _COMPUTED and not self._depends_on_callers(op):
             return self._local.value(op)
         if kind is Kind.CALL:
-            return {*self._call(op), *self._given_traits(op)}
+            return {*self._call(op), *self._given_traits(op), *self._made_in(op)}
         if kind is Kind.PARAMETER:
             return {*self._parameter(op), *self._given_traits(op)}
         if kind is Kind.CONSTANT:
@@ -377,7 +377,6 @@ class Types:
         dotted = self._symbols.callee(call)
         if dotted.startswith("torch.") and (operation := self._operations.of_function(call)):
             yield from library.operation_result(operation, self.value)
-            yield from self._made_in(call)
             return
         if dotted == "map" and call.args[1:]:
             mapped = [atom for atom in self.value(call.args[1]) if isinstance(atom, Function)]
@@ -392,10 +391,8 @@ class Types:
         ):
             if isinstance(atom, Outside):
                 yield from library.outside_result(atom.name, call, self.value)
-                yield from self._made_in(call)
             elif isinstance(atom, Function) and atom.is_class:
                 yield from self._instance(atom)
-                yield from self._made_in(call)
             elif isinstance(atom, (Function, Method)):
                 function = atom.function if isinstance(atom, Method) else atom
                 yield from self._solver.ask(function)
@@ -427,8 +424,14 @@ class Types:
         return self._classes.methods(cls, "__call__") or self._classes.methods(cls, "forward")
 
     def _made_in(self, call: Op) -> Iterator[Atom]:
-        if call.contexts and self._operations.grad_mode(call) == "inference_mode":
-            yield Is.INFERENCE
+        """In inference mode, any call may make tensors, unless it gives a part of an old object."""
+        is_marked = call.contexts or call.function.decorators
+        if is_marked and self._operations.grad_mode(call) == "inference_mode":
+            operation = self._operations.as_method(call)
+            is_old = call.method in torch_ops.MODULE_METHODS | library.CONTAINER_METHODS
+            is_old = is_old or self._symbols.callee(call) in library.ITERATING | {"super"}
+            if not is_old and not (operation and operation.aliases):
+                yield Is.INFERENCE
 
     def _method_result(self, call: Op) -> Iterator[Atom]:
         """What a method that the project does not define gives."""

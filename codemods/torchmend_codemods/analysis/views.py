@@ -88,12 +88,15 @@ class Views:
     def _find_returned(self, function: Function) -> Iterator[Op]:
         """The views of a parameter that it returns."""
         for leaving in function.body.exits:
-            for op in definitions(leaving.args[0]) if leaving.args else ():
-                if self._is_of_parameter(op) and self._base(op):
-                    yield op
+            for result in definitions(leaving.args[0]) if leaving.args else ():
+                views = dict.fromkeys(
+                    (*self._held_views(result), *self._held_views(leaving.args[0]))
+                )
+                yield from filter(self._is_of_parameter, views)
 
     def _is_of_parameter(self, view: Op) -> bool:
-        operation = self._program.operation(view)
+        is_part = view.kind in (Kind.UNPACK, Kind.ELEMENT)
+        operation = self._program.operation(view.args[0] if is_part else view)
         if operation:
             return any(
                 Is.PARAMETER in self._program.local_value(op) or self._is_of_parameter(op)
@@ -127,7 +130,11 @@ class Views:
         operation = self._program.operation(view.args[0] if view.kind is Kind.ITEM else view)
         is_one_of_several = is_row or bool(operation and "q" in operation.letters)
         is_custom = view.method == "apply"
-        return is_one_of_several or is_custom or self._program.operations.is_grad_off(view)
+        if is_one_of_several or is_custom or self._program.operations.is_grad_off(view):
+            return True
+        functions = (call.function for call in self._program.callees(view))
+        inner = (each for function in functions for each in self._returned.ask(function))
+        return any(self.is_brittle(each) for each in inner if not self._program.callees(each))
 
     @memo
     def _named_views(self, function: Function) -> dict[Op, list[tuple[Op, int]]]:
@@ -255,7 +262,8 @@ class Views:
             own, caller = self._places.at_caller(place, call), call.op.function
             is_passed = place.root.function is function and not place.path
             given = call.argument(place.root) if is_passed else None
-            views = [*self._across(call.op, own), *(self.chain(given) if given else ())]
+            views = [*self._across(call.op, own), *self._kept(own)]
+            views += self.chain(given) if given else ()
             objecting = (
                 each
                 for each in views
@@ -270,7 +278,10 @@ class Views:
 
     def kept(self, target: Op) -> Iterator[Op]:
         """The views of the tensor that its module, or one around that, stores."""
-        for root, path in in_order(self._places.named(target)):
+        return self._kept(self._places.named(target))
+
+    def _kept(self, places: Iterable[Place]) -> Iterator[Op]:
+        for root, path in in_order(places):
             atoms = self._program.known(root) if path and GRAD not in path else ()
             for cls in sorted((a.cls for a in atoms if isinstance(a, Instance)), key=repr):
                 yield from self._kept_in(cls, path)

@@ -37,6 +37,8 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         seen and seen.sparse_or_inference
     ):
         return False
+    if any(map(program.is_patched, site.steps)) or obstacles.catches_none(site):
+        return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(
         _may_resize_out(facts, each) or each.name in torch_ops.RESHAPES | _MAYBE_COPIES

@@ -11,9 +11,10 @@ from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import Allocation, Target, allocation, converted
 from torchmend_codemods.analysis.loops.fills import Fill, Write, preparation
-from torchmend_codemods.analysis.loops.shapes import STEADY, Shapes
+from torchmend_codemods.analysis.loops.layers import WIDTHS
+from torchmend_codemods.analysis.loops.shapes import STEADY, Shapes, indexed_ranks
 from torchmend_codemods.analysis.loops.sizes import Size, number
-from torchmend_codemods.analysis.values import Is
+from torchmend_codemods.analysis.values import Is, Layer
 
 _MOST_DIMENSIONS = 64
 
@@ -58,9 +59,9 @@ class Guards:
             return sizes.span(piece, self._fill.made, axis)
         return sizes.extent(self._fill.made, axis)
 
-    def fit(self, write: Write) -> tuple[Fit, int]:
+    def fit(self, write: Write, shapes: Shapes | None = None) -> tuple[Fit, int]:
         """With the number of leading dimensions to drop."""
-        shape, axes = self._shapes.of(write.value), self.slot_axes
+        shape, axes = (shapes or self._shapes).of(write.value), self.slot_axes
         if axes is not None:
             pairs = zip(map(self._size, axes[::-1]), shape.dims[::-1], strict=False)
             extra = len(shape.dims) - len(axes)
@@ -71,6 +72,13 @@ class Guards:
         may_lead = write.op.kind is Kind.STORE_ITEM
         may_lead = may_lead and self._loops.evidence.may_lead_with_one(write.value)
         return (Fit.BOTH, 1) if may_lead else (Fit.BROADCASTS, 0)
+
+    def is_likely_exact(self, write: Write) -> bool:
+        """Whether the value has its slot's shape, if the arguments have about as many dimensions
+        as the function indexes. That is no proof, and serves only where a mismatch raises."""
+        least = indexed_ranks(self._loops.sizes, self._fill.function)
+        guesses = ({op: rank + extra for op, rank in least.items()} for extra in (0, 1))
+        return any(self.fit(write, self._shapes_given(each))[0] is Fit.EXACT for each in guesses)
 
     @cached_property
     def broadcasts_stacked(self) -> bool:
@@ -93,7 +101,19 @@ class Guards:
                 self._has_slot_rank(self._shapes_given({like: rank}), rank) for rank in ranks
             )
         is_whole = self._shapes.of(write.value).is_whole
+        fits = fits or (not is_whole and self._stacks_from_the_end(write))
         return fits and (is_whole or not self._loops.evidence.may_lead_with_one(write.value))
+
+    def _stacks_from_the_end(self, write: Write) -> bool:
+        """Counted from the end, a stack broadcasts as its values did, or raises. It raises where
+        they lack a dimension after the loop's, or change their shape; nothing suggests either."""
+        if not self.rank or not self._loops.evidence.follows_sequence(self._fill):
+            return False
+        value = identity(write.value)
+        called = self._facts.program.local_value(value.args[0]) if value.kind is Kind.CALL else ()
+        has_width = any(isinstance(each, Layer) and each.name in WIDTHS for each in called)
+        trailing = self.rank - 1 - self._slot.dim % self.rank
+        return trailing <= max(len(self._shapes.of(value).dims), has_width)
 
     def _has_slot_rank(self, shapes: Shapes, rank: int) -> bool:
         """Whether the value has each dimension of the slot, with the same size in every round."""
@@ -171,8 +191,10 @@ class Guards:
 
     @cached_property
     def keeps_placeholder_layout(self) -> bool:
-        """Whether the placeholder may have other strides than `stack` gives."""
+        """Whether the placeholder may have other strides, or another class, than `stack` gives."""
         made, program = self._fill.allocation, self._facts.program
+        if self._has(Feature.TENSOR_SUBCLASSES):
+            return True
         if not made.inherits_strides or self.rank == 1:
             return False
         if not made.shaped_like or not made.is_plain:

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, after
+from torchmend_codemods.analysis.ir import Kind, Op, after, outward
 from torchmend_codemods.analysis.loops.aliases import Does
 from torchmend_codemods.analysis.loops.allocations import is_integer
-from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, is_tensor, outward
+from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, is_tensor
 from torchmend_codemods.analysis.loops.order import jumps
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Stack
 from torchmend_codemods.findings import Fix, Safety
 from torchmend_codemods.planning import stacks
 from torchmend_codemods.planning.stacks import Form, Plan
-from torchmend_codemods.planning.wording import quote
+from torchmend_codemods.planning.wording import place, quote
 
 _BARE = (
     "each value has its slot's shape, dtype and device and is not changed later, and the loop runs"
@@ -58,9 +58,29 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         if user := _tells_view_from_value(facts, fill, at[slot.node], order is not None):
             detail = f"line {user.line} may change or keep {quote(facts.source, slot.node)}"
             return Obstacle(Cause.SLOT_ALIAS, detail)
+    if order is None and _may_drop_a_graph(facts, fill):
+        detail = f"a value that is overwritten in {name} would get no gradient, in place of zeros"
+        return Obstacle(Cause.UNEVEN_SLOTS, detail)
+    for write in fill.writes:
+        if user := loops.backprop.needs_own_gradient(write.value):
+            detail = f"{place(user)} may change or view a gradient that `stack` would share"
+            return Obstacle(Cause.SHARED_GRADIENT, detail)
     if loops.evidence.is_traced(fill.function):
         return Obstacle(Cause.TRACED_LOOP, "`jit.trace` would fix the number of slots")
     return None
+
+
+def _may_drop_a_graph(facts: Facts, fill: Fill) -> bool:
+    """Whether a list of rows may lose the only value that some parameter feeds.
+
+    The placeholder gave that one a gradient of zeros, on which an optimizer still decays it.
+    """
+    loops = facts.analysis.loops
+    is_stored_once = loops.orders.run(fill) and not fill.reads
+    if is_stored_once or loops.orders.has_distinct_slots(fill) or is_repair(facts, fill):
+        return False
+    feeders = {loops.evidence.feeders(fill, write.value) for write in fill.writes}
+    return None in feeders or len(feeders) > 1
 
 
 def _way_out(facts: Facts, fill: Fill) -> ast.stmt | None:

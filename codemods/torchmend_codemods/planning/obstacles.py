@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import outward
 from torchmend_codemods.analysis.liveness import Conflict, Why
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import Is
@@ -79,6 +80,13 @@ def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
     if _is_shown_verbatim(facts, site):
         return Obstacle(Cause.NO_EQUIVALENT, "the f-string prints the expression's own text")
     return None
+
+
+def catches_none(site: Site) -> bool:
+    """Whether the code counts on `None.data` to raise an `AttributeError`, as `detach` does."""
+    around = outward(site.op.function, site.statement)
+    handlers = (each for statement in around for each in getattr(statement, "handlers", ()))
+    return any(each.type and "AttributeError" in ast.unparse(each.type) for each in handlers)
 
 
 def _is_shown_verbatim(facts: Facts, site: Site) -> bool:

@@ -53,6 +53,8 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
         if (
             in_block
             and not is_altered
+            and not obstacles.catches_none(site)
+            and _is_only_computed_with(facts, site.op)
             and not _meets_autocast(facts, site)
             and not _picks_kernel(facts, site)
         ):
@@ -64,6 +66,33 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
         edits += plan.edits
         found.append(plan.obstacle)
     return Plan(edits, next(filter(None, found), None))
+
+
+def _is_only_computed_with(facts: Facts, alias: Op) -> bool:
+    """Whether only torch's own operations get the tensor. Other code may see its class or tags."""
+    program = facts.program
+    for use, used in uses(alias):
+        user = next(use.calls(), use) if use.kind is Kind.ATTRIBUTE else use
+        operation = program.operation(user)
+        if program.is_patched(user):
+            return False
+        is_held = user.kind in (Kind.COLLECT, Kind.ELEMENT, Kind.ITEM) and not operation
+        if is_held or (operation and used in operation.aliased):
+            if not _is_only_computed_with(facts, user):
+                return False
+        elif not operation and not _only_reads(facts, user):
+            return False
+    return True
+
+
+def _only_reads(facts: Facts, user: Op) -> bool:
+    """Whether it is a store of the values, a test, or a read of a number or a shape."""
+    return (
+        user.kind in (Kind.STORE_ITEM, Kind.STORE_ATTRIBUTE)
+        or user.name in torch_ops.METADATA
+        or facts.program.symbols.callee(user) in ("len", "int", "float", "bool", "abs", "sum")
+        or _tests_kind(facts, user)
+    )
 
 
 def _picks_kernel(facts: Facts, site: Site) -> bool:
@@ -90,7 +119,7 @@ def _meets_autocast(facts: Facts, site: Site) -> bool:
 def needs_no_alias(facts: Facts, site: Site) -> bool:
     """Whether the expression gives the same with `x` in place of `x.data`."""
     program, user = facts.program, only_user(site.op)
-    if site.form is not Form.READ:
+    if site.form is not Form.READ or (obstacles.catches_none(site) and not (user and user.method)):
         return False
     if site.receiver.method == "detach" or site.receiver.name == "data":
         return site.receiver not in site.op.function.body.variables

@@ -61,9 +61,19 @@ def plan(facts: Facts, fill: Fill) -> Plan | None:
     if guarded and guarded.collection.empty:
         # A placeholder of scalars takes next to no memory, so its moves need not follow an `else`.
         is_small = guards.slot_axes == [] and fill.preparations
-        if is_small or guarded.collection.saved or len(ast.unparse(fill.made.node)) > _LONG:
+        is_long = guarded.collection.saved or len(ast.unparse(fill.made.node)) > _LONG
+        if is_small or is_long or _is_crowded(facts, fill, guards):
             guarded = first(True, Form.STORE) or guarded
     return Plan(fill, guarded, bare) if guarded and bare else None
+
+
+def _is_crowded(facts: Facts, fill: Fill, guards: Guards) -> bool:
+    """Whether it is one of several in its loop, and a store would spare it one of two guards."""
+    fills, write = facts.analysis.loops.fills(facts.module), fill.looped[0]
+    if sum(each.statements[-1] is fill.statements[-1] for each in fills) < 2:
+        return False
+    is_doubly_guarded = guards.fit(write)[0] is not Fit.EXACT and guards.may_change(write)
+    return is_doubly_guarded and guards.broadcasts_stacked
 
 
 class _Writer:
@@ -101,6 +111,7 @@ class _Writer:
             name=fill.name,
             items=self._items,
             statement=span([fill.statements[0], *preparations][-1]),
+            starts_at_loop=self._form is Form.STORE,
             allocation=span(fill.made.node) if self._is_list else None,
             saved=tuple(spell.saved.items()),
             start=start,
@@ -229,9 +240,10 @@ class _Writer:
         span, guards, found = self._facts.span, self._guards, ""
         if self._is_guarded:
             fit, extra = guards.fit(write)
-            if fit is not Fit.EXACT and not (
-                self._form is Form.STORE and guards.broadcasts_stacked
-            ):
+            is_settled = self._form is Form.STORE and guards.broadcasts_stacked
+            # Beside a first slot of the right shape, `stack` refuses any other.
+            is_settled = is_settled or (self._is_seeded and guards.is_likely_exact(write))
+            if fit is not Fit.EXACT and not is_settled:
                 method = "reshape" if fit is Fit.LEADING_ONES else "expand"
                 found = ".squeeze(0)" * extra + self._shaping(write, method)
             if self._fill.reads and guards.shows_strides and len(guards.slot_axes or "..") > 1:
@@ -260,6 +272,12 @@ class _Writer:
             is_short = self._slot.is_chunk or all(isinstance(each, _SHORT) for each in nodes)
             if self._form is Form.STORE and not is_short:
                 raise Unspellable  # The slot itself is shorter.
+            if self._form is Form.STORE and self._slot.is_chunk:
+                # The placeholder is there to be asked, and its slice is long.
+                for axis, node in enumerate(nodes):
+                    if not (is_pure(node) and spell.is_stable(node)):
+                        sizes[axis] = f"{name}.size({axis})"
+                nodes = []
             may_save = self._is_list and not (self._is_seeded or self._slot.is_chunk)
             if may_save or all(is_pure(each) and spell.is_stable(each) for each in nodes):
                 if isinstance(piece, ast.Slice) and self._order:

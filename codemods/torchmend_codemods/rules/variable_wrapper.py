@@ -6,10 +6,13 @@ import ast
 import re
 from collections.abc import Iterator
 
+from torchmend_codemods.analysis import names
+from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.ir import Kind, Op, definitions
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import Kind, Op, definitions, key
 from torchmend_codemods.analysis.sites import only_user
-from torchmend_codemods.analysis.values import Instance
+from torchmend_codemods.analysis.values import Instance, Is
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Guard, KeepImport, Remove, Replace
 from torchmend_codemods.findings import Finding
@@ -48,6 +51,10 @@ def _finding(facts: Facts, call: Op) -> Finding:
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
     elif _is_subclass(facts, call.args[1]):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns a subclass into a plain tensor")
+    elif _may_be_none(facts, call.args[1]):
+        obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns None into an empty tensor")
+    elif "requires_grad" in flags and _is_transformed(facts, call):
+        obstacle = Obstacle(Cause.NO_EQUIVALENT, "torch.func refuses requires_grad_()")
     else:
         edits.append(_unwrapped(facts, call, flags.get("requires_grad")))
         edits += _without_idle_pairs(facts, call)
@@ -77,6 +84,26 @@ def _is_subclass(facts: Facts, tensor: Op) -> bool:
     return is_cast or any(map(program.classes.is_tensor, classes))
 
 
+def _may_be_none(facts: Facts, tensor: Op) -> bool:
+    """Whether the code shows that, and the function never tests for it."""
+    program, name = facts.program, names.name_of(tensor)
+    tested = (each for op in tensor.function.body.ops if op.name == "test" for each in op.args)
+    if any(key(each) == key(tensor) for each in tested):
+        return False
+    if tensor.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(tensor.args[0]):
+        optional = re.compile(rf"namedtuple\(.*\b{re.escape(name)}\b.*defaults=.*None")
+        if any(optional.search(file.text) for file in program.project.mentioning("namedtuple")):
+            return True
+    return tensor.kind is Kind.PARAMETER and Is.NONE in program.value(tensor)
+
+
+def _is_transformed(facts: Facts, call: Op) -> bool:
+    program = facts.program
+    return program.features.has(Feature.FUNCTION_TRANSFORMS) and program.graph.runs_in(
+        call.function, frozenset({Context.FORWARD, Context.FUNCTIONAL})
+    )
+
+
 def _exported(facts: Facts) -> Iterator[str]:
     """The names of the wrapper that other files take from this one."""
     module, symbols = facts.module, facts.program.symbols
@@ -89,6 +116,20 @@ def _exported(facts: Facts) -> Iterator[str]:
                     module.stem in source.split(".") or source.startswith(".") for source in sources
                 ):
                     yield name
+            if _is_read_off_a_module(facts, name):
+                yield name
+
+
+def _is_read_off_a_module(facts: Facts, name: str) -> bool:
+    """Whether a file reads `x.Variable`, where x may be this module, by whatever way."""
+    program, member = facts.program, re.compile(rf"(?<!torch)(?<!autograd)\.{name}\b")
+    for file in program.project.mentioning(name):
+        for op in file.named(name, (match.start() for match in member.finditer(file.text))):
+            if op.kind is Kind.ATTRIBUTE:
+                owner = program.local_value(op.args[0])
+                if facts.module in owner or Is.UNKNOWN in owner:
+                    return True
+    return False
 
 
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:

@@ -44,7 +44,7 @@ def plan(job: Job, edits: list[Stack]) -> Iterator[Step]:
     # Where loops end on the same line, the inner one's `stack` comes first.
     for edit in sorted(edits, key=lambda edit: -edit.loop.start):
         for each in edit.collections:
-            yield from builder.starting(each)
+            yield from builder.starting(code.statement(edit.loop), each)
         yield from builder.removing(code.statement(edit.loop), edit.collections)
         yield builder.ending(code.statement(edit.loop), edit.collections)
 
@@ -83,10 +83,22 @@ class _Builder:
         end = self._code.end_with_comments(place)
         return writing(end, end, self._lines(place, statements))
 
-    def starting(self, each: Collection) -> Iterator[Step]:
+    def _above(self, place: Place, statement: cst.BaseStatement) -> Step:
+        """Above the statement's own comments too, which may be meant for the next line."""
+        code, line = self._code, place.node.lineno
+        earlier = (place.block[place.index - 1].end_lineno or 0) + 1
+        while line > earlier and code.line(line - 1).lstrip().startswith("#"):
+            line -= 1
+        at = code.line_start(line)
+        return writing(at, at, f"{self._lines(place, [statement])[1:]}\n")
+
+    def starting(self, loop: Place, each: Collection) -> Iterator[Step]:
         code = self._code
         place = code.statement(each.statement)
         start = self._filled(each.start, place)
+        if each.starts_at_loop:
+            yield self._above(loop, _assign(each.items, start))
+            return
         if each.allocation is None:
             yield self._after(place, [_assign(each.items, start)])
             return

@@ -10,16 +10,36 @@ from functools import partial
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, key, uses
+from torchmend_codemods.analysis.ir import (
+    ANY,
+    Function,
+    Key,
+    Kind,
+    Op,
+    definitions,
+    identity,
+    is_sliced,
+    key,
+    uses,
+)
 from torchmend_codemods.analysis.loops import allocations, layers
 from torchmend_codemods.analysis.loops.callers import arguments, passed
-from torchmend_codemods.analysis.loops.fills import Fill
+from torchmend_codemods.analysis.loops.fills import LOOPS, Fill
 from torchmend_codemods.analysis.loops.search import is_bookkeeping
 from torchmend_codemods.analysis.loops.sizes import Sizes, number
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import words
-from torchmend_codemods.analysis.values import NUMBER, Inside, Instance, Is, Layer, Method, is_only
+from torchmend_codemods.analysis.values import (
+    NUMBER,
+    TENSORS,
+    Inside,
+    Instance,
+    Is,
+    Layer,
+    Method,
+    is_only,
+)
 
 _PARTS = (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.NARROW, Kind.STORE_ITEM)
 _RESHAPING = words("view reshape expand")
@@ -56,7 +76,7 @@ class Evidence:
     def __init__(self, program: Program, sizes: Sizes, gradients: Gradients) -> None:
         self._program, self._sizes, self._gradients = program, sizes, gradients
 
-    def _origins(self, op: Op) -> list[Op] | None:
+    def origins(self, op: Op) -> list[Op] | None:
         """Where a value that is only handed on comes from; None if that is not all in sight."""
         program = self._program
         if op.kind in (Kind.PHI, Kind.COLLECT):
@@ -89,7 +109,7 @@ class Evidence:
             elif picked := self._picked_from(op):
                 sources = [picked]
             elif not self._is_filled_elsewhere(op):
-                sources = self._origins(op)
+                sources = self.origins(op)
                 if sources and op.kind is Kind.PHI:  # As in `total = 0`.
                     sources = [each for each in sources if type(each.literal) not in (int, float)]
             if sources is None:
@@ -125,7 +145,7 @@ class Evidence:
             elif op.kind is Kind.PARAMETER and not program.graph.arguments(op):
                 sources = ()  # Nothing in the project permutes it.
             elif not operation:
-                sources = self._origins(op)
+                sources = self.origins(op)
             if sources is None:
                 return False
             pending += [each for each in sources if each not in pending]
@@ -183,8 +203,44 @@ class Evidence:
                 are_sums = all(self._program.symbols.callee(each) == "sum" for each in others)
                 sources = others if are_sums or not others[1:] else ()
             elif op.kind in (Kind.PHI, Kind.CALL) and not self._program.operation(op):
-                sources = self._origins(op) or ()
+                sources = self.origins(op) or ()
             pending += [each for each in sources if each not in pending]
+        return False
+
+    def feeders(self, fill: Fill, value: Op) -> frozenset[Key] | None:
+        """The layers and tensors that a value is computed from; None if rounds differ in that."""
+        program, found, pending = self._program, set(), [identity(value)]
+        counter = identity(fill.function.body.at[fill.looped[0].slot.indices[0]])
+        for op in pending:
+            is_field = op.kind is Kind.ATTRIBUTE and not program.operation(next(op.calls(), op))
+            if is_field or op.kind is Kind.FREE or op.index not in fill.region:
+                is_fed = op is not fill.made and self._gradients.is_tracked(op)
+                found |= {key(op)} if is_fed and not program.symbols.dotted(op) else set()
+                continue
+            if op.kind is Kind.PHI and not isinstance(op.node, LOOPS):
+                return None
+            if op.kind in (Kind.ITEM, Kind.ELEMENT) and op.name in ("", ANY) and not is_sliced(op):
+                if op is counter or is_only(passed(program, op), NUMBER):
+                    continue
+                if not is_only(passed(program, op.args[0]), TENSORS):
+                    return None
+            pending += [each for each in map(identity, op.inputs) if each not in pending]
+        return frozenset(found)
+
+    def follows_sequence(self, fill: Fill) -> bool:
+        """Whether a model computes each round's value from that round's slot of an input."""
+        program, value = self._program, identity(fill.looped[0].value)
+        while value.kind is Kind.UNPACK or value.method == "squeeze":
+            value = identity(value.receiver if value.method else value.args[0])
+        if value.kind is not Kind.CALL or program.operation(value):
+            return False
+        counter, pending = fill.function.body.at[fill.looped[0].slot.indices[0]], [value]
+        for op in pending:
+            is_carried = op.kind is Kind.PHI and isinstance(op.node, LOOPS)
+            if op.index in fill.region and op.block.loop and not is_carried:
+                if is_sliced(op) and counter in op.args[1].args and not op.args[0].block.loop:
+                    return True
+                pending += [each for each in op.inputs if each not in pending]
         return False
 
     def _only_moves(self, op: Op, operation: torch_ops.Operation) -> bool:
@@ -264,7 +320,7 @@ class Evidence:
                 is_near = op.function is value.function or op.function in entered
                 sources = list(filter(None, program.graph.arguments(op))) if is_near else []
             else:
-                sources = self._origins(op)
+                sources = self.origins(op)
             pending += [each for each in sources or () if each not in seen]
             seen.update(sources or ())
         return False

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions
+from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, outward
 from torchmend_codemods.analysis.loops import allocations
 from torchmend_codemods.analysis.loops.allocations import Allocation
 from torchmend_codemods.analysis.loops.callers import passed
@@ -88,13 +88,6 @@ class Fill:
         """Those that begin after the allocation, outermost first."""
         loops = (each for each in outward(self.function, statement) if isinstance(each, LOOPS))
         return [each for each in loops if each.lineno > self.target.lineno][::-1]
-
-
-def outward(function: Function, statement: ast.stmt) -> Iterator[ast.stmt]:
-    current: ast.stmt | None = statement
-    while current:
-        yield current
-        current = function.body.outer.get(current)
 
 
 def block_of(function: Function, statement: ast.stmt) -> list[ast.stmt]:

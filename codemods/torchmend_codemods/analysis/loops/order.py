@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 from torchmend_codemods.analysis.calls import is_spread
-from torchmend_codemods.analysis.ir import Op, identity
+from torchmend_codemods.analysis.ir import Kind, Op, identity
 from torchmend_codemods.analysis.loops.callers import passed
-from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot
+from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, Write
 from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number, unknown
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -115,6 +116,49 @@ class Orders:
             return None
         is_behind = all(self._is_written(fill, read, starts[0] or 0) for read in fill.reads)
         return Order(skips_first=skips_first) if is_behind else None
+
+    def has_distinct_slots(self, fill: Fill) -> bool:
+        """Whether no slot is written twice."""
+        at, size = fill.function.body.at, self._sizes.of
+        by_index: dict[Size, list[Write]] = {}
+        for write in fill.writes:
+            by_index.setdefault(size(at[write.slot.indices[0]]), []).append(write)
+        ranges = [self._range(fill, index, writes) for index, writes in by_index.items()]
+        known = [each for each in ranges if each]
+        return len(known) == len(ranges) and all(
+            any((gap.constant or 0) > 0 for gap in (one[0] - other[1], other[0] - one[1]))
+            for one, other in combinations(known, 2)
+        )
+
+    def _range(self, fill: Fill, index: Size, writes: list[Write]) -> tuple[Size, Size] | None:
+        """The first and the last slot of writes with one index, if they reach none twice."""
+        loops = fill.loops_around(writes[0].statement)
+        if loops[1:] or any(fill.loops_around(each.statement) != loops for each in writes):
+            return None
+        if 2 in _times(fill.statements, [each.statement for each in writes]):
+            return None
+        if not loops:
+            extent = self._sizes.extent(fill.made, writes[0].slot.dim)
+            return (index + extent,) * 2 if (index.constant or 0) < 0 else (index, index)
+        count = self._count(fill, loops[0])
+        if not count or not self._is_fixed(fill, writes[0].slot.indices[0]):
+            return None
+        first, last = count.start, count.stop - _ONE
+        if not (shift := index - count.variable).has(count.variable):
+            return shift + first, shift + last
+        shift = index + count.variable
+        return None if shift.has(count.variable) else (shift - last, shift - first)
+
+    def _is_fixed(self, fill: Fill, index: ast.expr) -> bool:
+        """Whether the index is a sum of the loop's variable, and of what the loop leaves alone."""
+        parts = [fill.function.body.at[index]]
+        for op in parts:
+            if op.kind is Kind.OPERATOR and op.name in ("add", "sub", "neg"):
+                parts += map(identity, op.args)
+            elif op.block.loop and op.index in fill.region and op.kind is not Kind.CONSTANT:
+                if op.kind is not Kind.ELEMENT and op.name != "count":
+                    return False
+        return True
 
     def _is_written(self, fill: Fill, read: Slot, start: int) -> bool:
         """Whether the list holds the slot by the time of the read."""

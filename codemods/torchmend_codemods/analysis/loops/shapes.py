@@ -14,7 +14,7 @@ from typing import NamedTuple
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.calls import is_spread
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, dominates, identity, uses
+from torchmend_codemods.analysis.ir import Function, Kind, Op, dominates, identity, is_sliced, uses
 from torchmend_codemods.analysis.loops import allocations, layers
 from torchmend_codemods.analysis.loops.callers import arguments
 from torchmend_codemods.analysis.loops.sizes import Frame, Ref, Size, Sizes, number, unknown
@@ -402,6 +402,18 @@ class Shapes:
             is_uncut = len(dims) == sum(map(is_full, pieces))
             dims = [own if is_uncut else _ANY] * len(dims)
         return Shape((*dims, *rest), shape.is_whole)
+
+
+def indexed_ranks(sizes: Sizes, function: Function) -> dict[Op, int]:
+    """For its parameters, the least number of dimensions that the function's own uses need."""
+    found: dict[Op, int] = {}
+    for op in function.body.ops:
+        tensor, axis = sizes.measured(op, None) or (None, 0)
+        if is_sliced(op):
+            tensor, axis = op.args[0], (len(op.args[1].args) - 1) * (op.args[1].name == "tuple")
+        if tensor and identity(tensor).kind is Kind.PARAMETER:
+            found[identity(tensor)] = max(found.get(identity(tensor), 0), axis + 1, -axis)
+    return found
 
 
 def is_full(piece: ast.expr) -> bool:

@@ -25,12 +25,13 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.torch_ops import words
-from torchmend_codemods.analysis.values import TENSORS, Instance, is_only, kinds
+from torchmend_codemods.analysis.values import TENSORS, Instance, is_only, is_open, kinds
 
 _RESIZING = words(
     "append appendleft extend insert pop popleft popitem remove discard clear add_ sub_ mul_ "
     "update difference_update intersection_update"
 )
+_STEADY_CALLS = words("int min max abs")
 _SAME_SHAPE = CONVERSIONS | words("contiguous detach data Variable Parameter requires_grad_")
 _Term = tuple[frozenset[Hashable], int]  # Unknowns that are multiplied, and their coefficient.
 
@@ -56,6 +57,10 @@ class Size:
         if any(a & b for a, _ in self.terms for b, _ in other.terms):
             return unknown(("product", self, other))
         return Size.of((a | b, m * n) for a, m in self.terms for b, n in other.terms)
+
+    def has(self, part: Size) -> bool:
+        """Whether it depends on one of the unknowns of `part`."""
+        return any(mine & theirs for mine, _ in self.terms for theirs, _ in part.terms)
 
     @property
     def constant(self) -> int | None:
@@ -158,6 +163,8 @@ class Sizes:
         is_own = op.kind is not Kind.FREE and self._program.classes.class_of_self(op.args[0])
         if is_own and self.is_replaced(op.name):
             return True
+        if op.kind is Kind.ATTRIBUTE and self._is_computed_anew(op):
+            return True
         helped = (each for helper in helpers for each in helper.body.named.get(op.name, ()))
         return any(
             (each.kind, op.kind) == (Kind.STORE_ATTRIBUTE, Kind.ATTRIBUTE)
@@ -165,6 +172,31 @@ class Sizes:
             for each in chain(self._accesses(module, op.name), helped)
             if each.function.name != "__init__" or each.function is op.function
         )
+
+    def _is_computed_anew(self, attribute: Op) -> bool:
+        """Whether it may be a property that does more than read what never changes."""
+        program, name = self._program, attribute.name
+        if name in torch_ops.METADATA or name in torch_ops.VIEW_ATTRIBUTES or name == ANY:
+            return False
+        owner = passed(program, attribute.args[0])
+        classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
+        classes += program.classes.with_property(name) if is_open(owner) else []
+        getters = (each for cls in classes for each in program.classes.methods(cls, name))
+        return any(self._may_differ(getter) for getter in getters if getter.decorators)
+
+    def _may_differ(self, getter: Function) -> bool:
+        program, cls = self._program, getter.owner
+        for op in getter.body.ops:
+            if op.kind is Kind.CALL and not program.operation(op):
+                if program.symbols.callee(op) not in _STEADY_CALLS:
+                    return True
+            elif op.kind is Kind.ATTRIBUTE and cls and not program.symbols.dotted(op):
+                is_set = any(
+                    s.function.name != "__init__" for s in program.classes.stores(cls, op.name)
+                )
+                if is_set or program.classes.methods(cls, op.name) or self.is_replaced(op.name):
+                    return True
+        return False
 
     @memo
     def _accesses(self, module: Module, name: str) -> list[Op]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import chain
 from math import prod
 
-from torchmend_codemods.analysis.ir import Kind, Op, dominates
+from torchmend_codemods.analysis.ir import Kind, Op, dominates, outward
 from torchmend_codemods.analysis.loops.callers import arguments
-from torchmend_codemods.analysis.loops.fills import Fill, block_of, outward
+from torchmend_codemods.analysis.loops.fills import Fill, block_of
 from torchmend_codemods.analysis.loops.order import Orders
 from torchmend_codemods.analysis.loops.sizes import Ref, Size, Sizes, number
 from torchmend_codemods.analysis.program import Program

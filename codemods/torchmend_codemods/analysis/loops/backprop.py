@@ -1,0 +1,127 @@
+"""Code that is handed the gradient of a stored value, and needs it to be a copy of its own.
+
+A store gives its value a contiguous copy of the slot's gradient. `stack` gives it a view of the
+whole gradient, which another branch may share. A *handler* is a custom backward or a hook.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.effects import Effects
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
+from torchmend_codemods.analysis.loops import layers
+from torchmend_codemods.analysis.loops.evidence import Evidence
+from torchmend_codemods.analysis.loops.sizes import Sizes
+from torchmend_codemods.analysis.places import Places
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.values import NUMBER, Is, Method, is_only
+
+# Besides views, these hand their gradient on to an operand as it is.
+_HANDING_ON = torch_ops.words("add sub clone cat stack sum pad")
+# A part of a tensor gets its gradient copied into one for the whole.
+_PICKING = torch_ops.words("index select narrow")
+_OF_MODULES = tuple(
+    f"register_{kind}_hook" for kind in ("backward", "full_backward", "full_backward_pre")
+)
+
+
+class Backprop:
+    def __init__(
+        self, program: Program, places: Places, sizes: Sizes, effects: Effects, evidence: Evidence
+    ) -> None:
+        self._program, self._sizes, self._effects = program, sizes, effects
+        self._places, self._evidence = places, evidence
+
+    def needs_own_gradient(self, value: Op) -> Op | None:
+        """Where a handler writes the value's gradient, or relies on its strides."""
+        pending, seen = [value], {value}
+        for op in pending:
+            hooks = (
+                call for use, _ in uses(op) if use.name == "register_hook" for call in use.calls()
+            )
+            for handler in (*self._backwards(op), *self._callbacks(hooks)):
+                if found := self._write(handler) or self._view(handler):
+                    return found
+            sources = self._sources(op)
+            if sources is None and self._any_write:
+                return self._any_write
+            pending += [each for each in sources or () if each not in seen]
+            seen.update(sources or ())
+        return None
+
+    def _sources(self, op: Op) -> Iterable[Op] | None:
+        """What may get the same gradient; None if that is not in sight."""
+        program = self._program
+        is_listed = op.kind is Kind.ITEM and Is.CONTAINER in program.local_value(op.args[0])
+        if not is_listed and (operation := program.operation(op)):
+            if "d" not in operation.letters or operation.name in _PICKING:
+                return ()
+            return operation.operands if operation.plain_name in _HANDING_ON else operation.aliased
+        if self._backwards(op):
+            return op.args[1:]
+        if op.kind is Kind.CALL and (chains := layers.chains(program, self._sizes, op)):
+            if any(map(program.project.mentioning, _OF_MODULES)):
+                return None
+            computes = all(any(each.name in layers.COMPUTING for each in run) for run in chains)
+            return () if computes else op.args[1:]
+        if op.kind is Kind.OPAQUE or is_only(program.local_value(op), NUMBER | {Is.PARAMETER}):
+            return ()
+        return self._evidence.origins(op) if op.kind is not Kind.PARAMETER else None
+
+    def _backwards(self, op: Op) -> list[Function]:
+        classes = self._program.symbols.functions(op.receiver) if op.method == "apply" else ()
+        methods = self._program.classes.methods
+        return [each for cls in classes if cls.is_class for each in methods(cls, "backward")]
+
+    def _callbacks(self, registrations: Iterable[Op]) -> Iterator[Function]:
+        given = (each for call in registrations for each in call.inputs[1:2])
+        for atom in (atom for each in given for atom in self._program.local_value(each)):
+            function = atom.function if isinstance(atom, Method) else atom
+            if isinstance(function, Function) and not function.is_class:
+                yield function
+
+    def _gradients(self, handler: Function) -> list[Op]:
+        given = list(handler.body.parameters.values())
+        return given[bool(handler.owner) :]
+
+    def _write(self, handler: Function) -> Op | None:
+        gradients, effects, places = self._gradients(handler), self._effects, self._places
+        for op in handler.body.ops:
+            targets, operation = list(effects.targets(op)), self._program.operation(op)
+            if operation and operation.letters == torch_ops.COLLECTIVE:
+                targets += operation.operands[:1]
+            written = effects.writes(op).union(*map(places.named, targets))
+            if any(place.root in gradients and not place.path for place in written):
+                return op
+        return None
+
+    def _view(self, handler: Function) -> Op | None:
+        gradients = self._gradients(handler)
+        views = (op for op in handler.body.ops if op.method in ("view", "view_as"))
+        return next((op for op in views if identity(op.receiver) in gradients), None)
+
+    @cached_property
+    def _any_write(self) -> Op | None:
+        """The first in any handler of the project, which a call out of sight may set up."""
+        program, mentioning = self._program, self._program.project.mentioning
+        methods = (
+            op.function.body.defined[op]
+            for file in mentioning("backward")
+            if file.has("def backward(")
+            for op in file.named("backward")
+            if op.kind is Kind.DEFINE and op.function.is_class
+            if program.classes.is_autograd_function(op.function)
+        )
+        hooks = (
+            call
+            for word in ("register_hook", *_OF_MODULES)
+            for file in mentioning(word)
+            for member in file.named(word)
+            for call in member.calls()
+            if call.method
+            and not is_only(program.local_value(call.receiver), frozenset({Is.PARAMETER}))
+        )
+        return next(filter(None, map(self._write, (*methods, *self._callbacks(hooks)))), None)
