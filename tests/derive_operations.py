@@ -35,7 +35,7 @@ BY_HAND = {
     **dict.fromkeys(("resize_", "resize_as_", "set_", "share_memory_"), "tvwk"),
     **dict.fromkeys(("untyped_storage", "storage", "numpy"), "v"),
     **dict.fromkeys(("_values", "_indices"), "tv"),
-    **dict.fromkeys(("resize_as", "dequantize"), "tvsrd"),
+    **dict.fromkeys(("resize", "resize_as", "dequantize"), "tvsrd"),
     "scaled_dot_product_attention": "tsrdk",  # The fused kernels need four dimensions.
 }
 

@@ -187,7 +187,7 @@ class CallGraph:
             search.contexts.add(Context.PASS)
         if classes.outside_bases(cls) and not classes.is_module(cls):
             for member in self._members(cls):
-                if not classes.member(cls, member.name) and not classes.stores(cls, member.name):
+                if not classes.defines(cls, member.name):
                     calls = member.calls()
                     search.calls += [Call(op, function, op.receiver, None, True) for op in calls]
 

@@ -144,6 +144,9 @@ class Classes:
     def stores(self, cls: Function, name: str) -> list[Op]:
         return [op for op in self.fillings(cls, name) if op.kind is Kind.STORE_ATTRIBUTE]
 
+    def defines(self, cls: Function, name: str) -> bool:
+        return bool(self.stores(cls, name) or self.member(cls, name))
+
     def class_of_self(self, op: Op) -> Function | None:
         """The class whose method has `op` as its `self`."""
         op = identity(op)
@@ -208,8 +211,7 @@ class Classes:
 
     def has_data(self, cls: Function) -> bool:
         """Whether instances have a `data` that is not a tensor's."""
-        is_own = self.member(cls, "data") or self.stores(cls, "data")
-        return bool(is_own) and not self.is_tensor(cls)
+        return self.defines(cls, "data") and not self.is_tensor(cls)
 
 
 def _spelled_owner(file: Module, at: int) -> str | None:

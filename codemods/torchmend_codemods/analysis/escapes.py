@@ -58,7 +58,7 @@ _HARMLESS_METHODS = (
     | words("step add_param_group append extend insert")
 )
 _METHODS = {ANY, *torch_ops.MODULE_METHODS, *torch_ops.TABLE}
-_SAME_OBJECT = torch_ops.MOVES | {*torch_ops.CASTS, "to", "type", "type_as", "contiguous"}
+_KNOWN = _LOOKING | _HOLDING | library.ITERATING
 _OF_OPTIMIZERS = words("param_groups state defaults")
 _EMPTY_BASES = words("object abc.ABC torch.nn.Module")
 _NO_STORAGE = torch_ops.METADATA | words("grad requires_grad is_leaf")
@@ -96,7 +96,7 @@ class Escapes:
         named = program.symbols.dotted(op)
         if named.count(".") > named.startswith("torch.") and _is_handed_on(op):
             dotted = named
-        is_known = dotted in _LOOKING | _HOLDING | library.ITERATING or _builds(dotted)
+        is_known = dotted in _KNOWN or _builds(dotted)
         is_known = is_known or dotted.startswith(_PLAIN_LIBRARIES)
         return bool(dotted and not is_known and not program.operation(op)) or op.name == "grad_fn"
 
@@ -274,7 +274,7 @@ class Escapes:
         """Whether it can only be what the project gave the class, and no field of a layer's."""
         classes, name = self._program.classes, member.name
         is_own = any(member.calls()) or _EMPTY_BASES.issuperset(classes.outside_bases(cls))
-        return is_own and bool(classes.stores(cls, name) or classes.member(cls, name))
+        return is_own and classes.defines(cls, name)
 
     def _store(self, store: Op, used: Op) -> _Onward:
         if store.kind is Kind.STORE_FREE:
@@ -311,7 +311,7 @@ class Escapes:
             return [] if name in ("backward", "register_hook", *torch_ops.METADATA) else None
         if used not in operation.aliased and used is not operation.adopted:
             return []
-        if name in _SAME_OBJECT or name.endswith("_") or "out" in operation.keywords:
+        if name in torch_ops.SAME_OR_COPY or name.endswith("_") or "out" in operation.keywords:
             return None if name in torch_ops.RESHAPES else [op]
         return self._alias(op)
 

@@ -29,6 +29,7 @@ _PLAIN_MODULES = (
 _STATEFUL = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Lambda)
 _KEEPING = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.YIELD, Kind.ENTER, Kind.DEFINE))
 _GRAPH_STATE = ("requires_grad", "grad_fn", "is_leaf")
+_OF_TENSORS = torch_ops.METADATA | {"data", "grad"}
 _SAME_RANK = torch_ops.words("data detach Parameter float")
 _LEAVES = frozenset({Is.PARAMETER, Is.BUFFER})
 _DATA = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY})
@@ -170,13 +171,10 @@ class Purity:
                     return False
         return self.allows_no_grad(node, function)
 
-    def _is_of_tensor(self, attribute: Op) -> bool:
-        return attribute.name in torch_ops.METADATA or attribute.name in ("data", "grad")
-
     def _getters(self, op: Op) -> list[Function]:
         """The properties that reading an attribute may run."""
         program = self._program
-        if self._is_of_tensor(op) or any(op.calls()):
+        if op.name in _OF_TENSORS or any(op.calls()):
             return []
         owner = program.local_value(op.args[0])
         classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
@@ -201,7 +199,7 @@ class Purity:
                 is_forwarded = op.function.name == op.name and op.function.has_decorator("property")
                 if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):
                     return False
-            is_field = not self._is_of_tensor(op) and not any(op.calls())
+            is_field = op.name not in _OF_TENSORS and not any(op.calls())
             is_field = is_field and not program.symbols.dotted(op)
             if is_field and self._laziness.may_cache(op, FALLBACKS):
                 return False

@@ -72,6 +72,8 @@ CASTS = {
     "cdouble": "complex128",
 }
 MOVES = words("cpu cuda xpu npu pin_memory")
+# They give their subject where they have nothing to do, or else a copy, and never a view.
+SAME_OR_COPY = MOVES | {*CASTS, "to", "type", "type_as", "contiguous"}
 FOLDING = words("matmul linear")  # They may fold a batch of matrices into one.
 COMPARISONS = words(
     "eq ne lt le gt ge isnan isinf isfinite isclose logical_and logical_or logical_xor logical_not"
@@ -170,7 +172,7 @@ class Operation(NamedTuple):
     def aliases(self) -> bool:
         """Whether the result may share its subject's storage."""
         if "v" not in self.letters:
-            return self.name in ("dequantize", "resize")  # Their schemas do not say so.
+            return False
         if self.name == "einsum":
             return len(self.operands) == 2
         is_optional = "w" in self.letters and self.letters != UNKNOWN_FUNCTION

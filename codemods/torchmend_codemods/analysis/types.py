@@ -272,7 +272,7 @@ class Types:
         for atom in owner:
             if isinstance(atom, Instance):
                 own = self._solver.ask((atom.cls, name))
-                is_defined = self._defines(atom.cls, name)
+                is_defined = self._classes.defines(atom.cls, name)
                 found |= own if is_defined else {*own, *(owner & TRAITS)}
             elif isinstance(atom, Function):
                 members = self._classes.member(atom, name) if atom.is_class else []
@@ -294,9 +294,6 @@ class Types:
             elif atom not in TRAITS and atom not in (Is.NONE, Is.CONTAINER):
                 found |= {*_conventional(name), *(owner & TRAITS)}
         return found
-
-    def _defines(self, cls: Function, name: str) -> bool:
-        return bool(self._classes.stores(cls, name) or self._classes.member(cls, name))
 
     def _inherited(self, op: Op) -> Iterable[Atom]:
         cls = op.function.owner
@@ -330,7 +327,7 @@ class Types:
             found |= (
                 {Is.BUFFER, *(stored & TRAITS)} if torch_ops.registers_buffer(store) else stored
             )
-        if not self._defines(cls, name) and not self._classes.is_tensor(cls):
+        if not self._classes.defines(cls, name) and not self._classes.is_tensor(cls):
             found |= _conventional(name)
         return found
 
@@ -450,7 +447,7 @@ class Types:
                 yield from self._container_result(call, owner)
             elif atom is Is.RECORD:
                 yield Is.RECORD if name.startswith("parse_") else Is.UNKNOWN
-            elif isinstance(atom, Instance) and self._defines(atom.cls, name):
+            elif isinstance(atom, Instance) and self._classes.defines(atom.cls, name):
                 if Is.UNKNOWN in self.value(call.args[0]):
                     yield Is.UNKNOWN
             elif isinstance(atom, (Instance, Layer)) or atom is Is.MODULE or atom is Is.UNKNOWN:

@@ -28,12 +28,7 @@ from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, leaves
 
-# They give the tensor itself, or a copy; neither is a view.
-_NO_VIEWS = (
-    torch_ops.MOVES
-    | frozenset(torch_ops.CASTS)
-    | torch_ops.words("to type type_as contiguous values")
-)
+_NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
 _COLLECTING = library.COLLECTING | library.JOINING
 _VIEWED_WEIGHT = re.compile(
     r"\.weight(?:\.(?:m?T\b|(?:t|transpose|permute|view|reshape|narrow|flatten)\()|\[[^]\n]*:)"

@@ -20,8 +20,6 @@ _DETACHING = words("data detach from_numpy Variable")
 _INTEGER_CASTS = words("long int short char byte bool")
 # Their arguments are numbers and shapes, which bring no graph.
 _FILLS = words("normal_ uniform_ random_ resize_ resize_as_")
-# They give their subject or a copy, and never a view.
-_CONVERSIONS = torch_ops.MOVES | {*torch_ops.CASTS, "to", "type", "type_as", "contiguous"}
 # Not all of numpy: `np.squeeze` and its like call a tensor's own method.
 _DATA_MAKER = re.compile(
     r"len|int|float|math\.(?!prod)\w+|numpy\.(random\.\w+|(as)?array|(zeros|ones)(_like)?"
@@ -87,7 +85,7 @@ def _sources(facts: Facts, part: _Part, as_leaf: bool) -> list[_Part] | None:
     if name in ("as_tensor", "asarray") and operation.subject:
         if _is_data(facts, operation.subject):
             return []
-    is_same = name in _CONVERSIONS or operation.writes
+    is_same = name in torch_ops.SAME_OR_COPY or operation.writes
     if operation.aliased and part.is_alias and not is_same:
         # Autograd has rules of its own for such views, which `detach()` lifts.
         if as_leaf or "q" in operation.letters or program.operations.is_grad_off(op):
