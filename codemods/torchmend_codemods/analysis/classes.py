@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis import library
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.symbols import Symbols
@@ -143,6 +143,17 @@ class Classes:
     @memo
     def stores(self, cls: Function, name: str) -> list[Op]:
         return [op for op in self.fillings(cls, name) if op.kind is Kind.STORE_ATTRIBUTE]
+
+    @memo
+    def by_name(self, cls: Function) -> list[Op]:
+        """Each `setattr(self, name, value)` in the class and its ancestors."""
+        found = (
+            op
+            for each in self.lineage(cls)
+            for op in each.module.named(ANY, each.module.offsets("setattr", *each.extent))
+        )
+        stores = (op for op in found if op.kind is Kind.STORE_ATTRIBUTE)
+        return [op for op in stores if self.class_of_self(op.args[0]) in self.lineage(cls)]
 
     def defines(self, cls: Function, name: str) -> bool:
         return bool(self.stores(cls, name) or self.member(cls, name))

@@ -63,6 +63,15 @@ class Feature(Enum):
         "Tensor",
         r"class \w+\((?:[\w.]+, *)*(?:torch\.)?Tensor\b",
     )
+    # Libraries' objects that take an index, and have a `data` that takes it in another way.
+    INDEXED_RECORDS = (
+        "xarray csr_matrix csc_matrix coo_matrix csr_array",
+        "ma UserList",
+        r"\b(?:np|numpy)\.ma\b|UserList\):",
+    )
+    KEYED_RECORDS = ("", "UserDict", r"UserDict\):(?:(?!\nclass )[\s\S])*def __setitem__")
+    SET_REDUCTION = ("", "reduction reduce", r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)""")
+    ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
     GRADIENT_DTYPES = ("grad_dtype",)
     REGISTRATION_HOOKS = (
         "register_module_module_registration_hook register_module_parameter_registration_hook "

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum, auto
 from functools import cached_property
 from typing import NamedTuple
@@ -108,7 +108,11 @@ class Liveness:
         file, cls = writer.module, reader.owner
         if reader.module is file or (cls and file.has(cls.name)):
             return True
-        users = {call.op.function for call in self._program.graph.callers(reader, False).calls}
+        # A closure is used where it is made, and a method where its object is.
+        makers: Sequence[Function | None]
+        makers = self._program.classes.methods(cls, "__init__") if cls else [reader.outer]
+        callers = (self._program.graph.callers(each, False) for each in (reader, *makers) if each)
+        users = {call.op.function for each in callers for call in each.calls}
         return any(op.function in users for op in self._backward.leading_to(writer))
 
     @cached_property

@@ -91,10 +91,10 @@ class _Statements(Expressions):
 
     def _Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
+            if not isinstance(target, ast.Name):
+                self.value(target)
             if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice):
                 self.empty(target.value)
-            elif not isinstance(target, ast.Name):
-                self.value(target)
 
     def _Return(self, node: ast.Return) -> None:
         self._leave(self.value(node.value) if node.value else None, node)

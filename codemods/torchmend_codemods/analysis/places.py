@@ -28,6 +28,7 @@ _HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
 _OF_HOLDERS = _INSIDE | torch_ops.PARAMETER_NAMES | {"data", "step", "param_groups"}
 _PLAIN = frozenset({Is.NUMBER, Is.TEXT})
 _UNITING = frozenset((Kind.PHI, Kind.COLLECT))
+_SPECIAL = {Kind.ITEM: "__getitem__", Kind.ELEMENT: "__iter__"}
 _FIRST = frozenset((Kind.NARROW, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK))
 
 
@@ -173,7 +174,8 @@ class Places:
         if kind in _UNITING:
             return frozenset().union(*map(named, op.inputs))
         if kind in _FIRST:
-            return named(op.args[0])
+            whole = named(op.args[0])
+            return whole | {each.plus(ANY) for each in whole} if self._gives_part(op) else whole
         if kind is Kind.STORE_ITEM:
             copies = not self._program.local_value(op.args[0]).isdisjoint(TENSORS)
             return named(op.args[0]) if copies else named(op.args[0]) | named(op.args[1])
@@ -186,6 +188,15 @@ class Places:
         if kind is Kind.CONSTANT or kind is Kind.OPAQUE or kind is Kind.DEFINE:
             return ()
         return self._made(op)
+
+    def _gives_part(self, op: Op) -> bool:
+        """Whether an index or a loop runs a method of the project, which may give any field."""
+        classes, special = self._program.classes, _SPECIAL.get(op.kind)
+        owners = self._program.local_value(op.args[0]) if special else ()
+        own = (atom.cls for atom in owners if isinstance(atom, Instance))
+        return any(
+            classes.member(cls, special) and not classes.is_module(cls) for cls in own if special
+        )
 
     def _attribute(self, owner: Op, name: str) -> set[Place]:
         found = set(self.named(owner))

@@ -10,7 +10,7 @@ from torchmend_codemods.analysis.callgraph import CallGraph
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
-from torchmend_codemods.analysis.ir import ANY, Kind, Op
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, key
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Project
@@ -19,7 +19,7 @@ from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.types import Types
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Value, is_open, kinds
 
-_PATCH = re.compile(r"(?:init|Tensor)(?:\.[a-z]\w*_ = |, [\w\"']+, )")
+_PATCH = re.compile(r"""\.[a-z]\w*_ = |(?:init|Tensor), [\w"']+, """)
 
 
 class Program:
@@ -57,6 +57,7 @@ class Program:
         namespace, _, name = self.symbols.callee(call).rpartition(".")
         name = name or call.method
         wanted = {(namespace or "torch.Tensor", each) for each in (name, ANY)}
+        wanted |= {("", name)} if name.endswith("_") and not namespace else set()  # On one tensor.
         return bool(name) and not wanted.isdisjoint(self._patches)
 
     @cached_property
@@ -66,7 +67,7 @@ class Program:
             for file in self.project.mentioning("torch")
             for function in file.functions_at(m.start() for m in _PATCH.finditer(file.text))
             for op in function.body.ops
-            if op.kind is Kind.STORE_ATTRIBUTE
+            if op.kind is Kind.STORE_ATTRIBUTE and not self.classes.class_of_self(op.args[0])
         )
         return {(self.symbols.dotted(op.args[0]), op.name) for op in stores}
 
@@ -74,6 +75,18 @@ class Program:
         """What it is, asking callers only where the code around it leaves that open."""
         value = self.local_value(op)
         return self.value(op) if is_open(value) else value
+
+    def may_be_inference_tensor(self, op: Op) -> bool:
+        """By its definition, or as a field of an object that is built in inference mode."""
+        owner = key(op)[0]
+        cls = self.classes.class_of_self(owner) if isinstance(owner, Op) else None
+        return Is.INFERENCE in self.value(op) or bool(cls and self._is_built_in_inference(cls))
+
+    @memo
+    def _is_built_in_inference(self, cls: Function) -> bool:
+        files = (f for f in self.project.mentioning("inference_mode") if f.has(f"{cls.name}("))
+        built = self.classes.built_by_name(cls) if any(files) else ()
+        return any(self.operations.grad_mode(op) == "inference_mode" for op in built)
 
     def may_be_tensor(self, op: Op) -> bool:
         value = self.local_value(op)

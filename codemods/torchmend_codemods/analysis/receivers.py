@@ -8,6 +8,7 @@ from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.callgraph import COMMON_METHODS
+from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import ANY, Function, Key, Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -48,6 +49,8 @@ class Receivers:
         is_option = any(map(names.suggests_options, steps)) and not names.suggests_tensor(steps[0])
         if program.symbols.dotted(op) or is_option:
             return Receiver.OTHER
+        if any(map(_is_keyed, op.users)):
+            return Receiver.OTHER
         value = program.value(op)
         if is_open(value):
             value |= self._by_attribute_name(op)
@@ -67,6 +70,19 @@ class Receivers:
         is_named = is_named or names.suggests_tensor(names.name_of(op))
         is_named = is_named and bool(program.project.mentioning("torch")) and not self._is_alien(op)
         return Receiver.TENSOR if is_named or self._is_used_as_tensor(op) else Receiver.UNKNOWN
+
+    def may_be_indexed_record(self, op: Op, index: Op) -> bool:
+        """Whether only a name speaks for a tensor, and something else could take `x[i] = v`."""
+        program, member = self._program, identity(op)
+        is_key = "slice" not in (index.name, *(each.name for each in index.args))
+        has_records = program.features.has(
+            Feature.INDEXED_RECORDS, *[Feature.KEYED_RECORDS] * is_key
+        )
+        if not has_records and not program.classes.records_with("__setitem__"):
+            return False
+        is_field = member.kind is Kind.ATTRIBUTE and member.name != "grad"
+        owner = program.known(member.args[0]) if is_field else frozenset()
+        return is_open(program.known(op)) or (Is.UNKNOWN in owner and Is.MODULE not in owner)
 
     def _is_alien(self, op: Op) -> bool:
         """Whether it seems to be another library's record, whatever its name.
@@ -195,6 +211,13 @@ class Receivers:
                 if each.name != "data":
                     found.setdefault(key(each), set()).add(op.name)
         return found
+
+
+def _is_keyed(member: Op) -> bool:
+    """Whether it is the `x.data` of `x.data["key"]`, which no tensor takes."""
+    items = (user for user in member.users if user.kind in (Kind.ITEM, Kind.STORE_ITEM))
+    indices = (user.args[-1] for user in items if user.args[0] is member)
+    return member.name == "data" and any(type(each.literal) is str for each in indices)
 
 
 _FROM_DATA = ("Tensor", "as_tensor", "from_numpy", "cat", "stack")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
@@ -133,7 +134,8 @@ class Scalars:
             if not isinstance(atom, Layer):
                 found.add(Rank.UNKNOWN)
             elif atom.name.endswith("Loss"):
-                found.add(Rank.UNKNOWN if atom.is_varied else Rank.SCALAR)
+                is_varied = atom.is_varied or self._program.features.has(Feature.SET_REDUCTION)
+                found.add(Rank.UNKNOWN if is_varied else Rank.SCALAR)
             else:
                 found.add(Rank.HIGHER)
         return found or [Rank.UNKNOWN]

@@ -329,6 +329,9 @@ class Types:
             )
         if not self._classes.defines(cls, name) and not self._classes.is_tensor(cls):
             found |= _conventional(name)
+            if not self._classes.is_module(cls):  # What `setattr` puts under any name.
+                for store in self._classes.by_name(cls):
+                    found |= self._local.value(store.args[1]) - UNKNOWN
         return found
 
     def _is_given(self, stored: Op) -> bool:

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, outermost
-from torchmend_codemods.analysis.gradients import Gradients
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import STORES, Gradients
 from torchmend_codemods.analysis.ir import (
     ANY,
     Function,
@@ -50,7 +51,7 @@ class Views:
         is_row = op.kind in (Kind.ELEMENT, Kind.UNPACK, Kind.ITEM)
         if is_row:
             whole = program.operation(op.args[0])
-            if whole and "q" in whole.letters:
+            if (whole and "q" in whole.letters) or self._is_part_of_result(op):
                 return self._base(op.args[0])
             # `items[:]` is how lists are copied.
             is_part = is_sliced(op) and bool(op.args[1].args)
@@ -70,7 +71,10 @@ class Views:
             or "dropout" in operation.name
         ):
             return None
-        return operation.aliased[0] if self._gradients.is_tracked(operation.aliased[0]) else None
+        return next(filter(self._gradients.is_tracked, operation.aliased), None)
+
+    def _is_part_of_result(self, op: Op) -> bool:
+        return op.kind is Kind.UNPACK and bool(self._program.callees(op.args[0]))
 
     def _base_of_call(self, call: Op) -> Op | None:
         """The view that a helper returns, or what a distribution broadcasts."""
@@ -121,6 +125,8 @@ class Views:
 
     def is_brittle(self, view: Op) -> bool:
         """Whether autograd refuses the view once its base has been written."""
+        if self._is_part_of_result(view):
+            return self.is_brittle(view.args[0])
         is_row = view.kind in (Kind.ELEMENT, Kind.UNPACK)
         operation = self._program.operation(view.args[0] if view.kind is Kind.ITEM else view)
         is_one_of_several = is_row or bool(operation and "q" in operation.letters)
@@ -147,6 +153,8 @@ class Views:
     def _viewed(self, view: Op) -> frozenset[Place]:
         if view.method == "apply":
             return self._places.named(view.args[1])
+        if self._is_part_of_result(view):
+            return self._viewed(view.args[0])
         is_collected = self._program.symbols.callee(view) in _COLLECTING
         if view.kind is not Kind.CALL or self._program.operation(view) or is_collected:
             return self._places.named(view)
@@ -235,12 +243,14 @@ class Views:
     def is_asked_for(self, view: Op) -> bool:
         """Whether `autograd.grad` differentiates by it. A write gives it a new node."""
         program, holders = self._program, [view]
-        for holder in holders if program.project.mentioning("grad") else ():
+        for holder in holders if program.features.has(Feature.ASKED_GRADIENTS) else ():
             for user, used in uses(holder):
                 if self._gradients.is_backward(user) and used is user.argument(1, "inputs"):
                     return True
                 onward = [each for call in program.callees(user) for each in call.parameters(used)]
                 onward += [user] * (user.kind is Kind.COLLECT)
+                if user.kind in STORES and user.stored is used:
+                    onward += [user, *program.graph.readers(user)]
                 holders += [each for each in onward if each not in holders]
         return False
 

@@ -23,6 +23,7 @@ from torchmend_codemods.planning.wording import place, quote
 
 _WITHOUT_ACCUMULATOR = frozenset({Is.BUFFER, Is.GRADIENT})
 _OF_MODULES = _WITHOUT_ACCUMULATOR | {Is.PARAMETER}
+_RESOLVING = torch_ops.FACTORIES | torch_ops.LIKE | torch_ops.NEW | {"clone", "complex", "polar"}
 # They give the tensor itself where they have nothing to do, and a copy otherwise.
 _MAYBE_COPIES = (
     torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as detach")
@@ -33,11 +34,16 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     """Whether a write under `no_grad` does what one through `detach()` does."""
     program, seen = facts.program, facts.observed(site)
     value = program.value(site.receiver)
-    if not value.isdisjoint({Is.SPARSE, Is.INFERENCE, Is.SHARDED}) or (
-        seen and seen.sparse_or_inference
-    ):
+    if not value.isdisjoint({Is.SPARSE, Is.SHARDED}) or (seen and seen.sparse_or_inference):
         return False
-    if any(map(program.is_patched, site.steps)) or obstacles.catches_none(site):
+    if program.may_be_inference_tensor(site.receiver):
+        return False
+    # A record would refuse a tensor's method, but may take an index as its `data` did not.
+    is_indexed = site.steps[0].kind in (Kind.ITEM, Kind.STORE_ITEM)
+    if is_indexed and site.top.kind is not Kind.CALL:
+        if facts.analysis.receivers.may_be_indexed_record(site.receiver, site.steps[0].args[-1]):
+            return False
+    if any(map(program.is_patched, site.steps)) or obstacles.catches_none(facts, site):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(
@@ -95,7 +101,7 @@ def _is_eager_merge(facts: Facts, site: Site) -> bool:
 def mode_of_set(facts: Facts, site: Site) -> GradMode:
     """`no_grad` replaces the gradient accumulator, so it needs proof that nobody holds that."""
     value = facts.program.value(site.receiver)
-    if Is.INFERENCE in value:
+    if facts.program.may_be_inference_tensor(site.receiver):
         return "inference_mode"
     is_free = (
         is_only(value, _WITHOUT_ACCUMULATOR) and site.receiver.name not in torch_ops.BUFFER_NAMES
@@ -203,7 +209,13 @@ def _against_value(facts: Facts, site: Site) -> Obstacle | None:
     held, operation = program.value(value), program.operation(identity(value))
     if Is.SPARSE in held or Is.SHARDED in held:
         return Obstacle(Cause.SPECIAL_TENSOR, "set_ does not take a sparse or sharded value", True)
-    if Is.COMPLEX in held and (not operation or operation.aliases):
+    # Solvers and transforms may give such a view too, so only arithmetic is known to resolve it.
+    is_resolved = (
+        operation
+        and not operation.aliases
+        and ("e" in operation.letters or operation.name in _RESOLVING)
+    )
+    if Is.COMPLEX in held | program.value(site.receiver) and not is_resolved:
         return Obstacle(Cause.SPECIAL_TENSOR, "set_ would drop a lazy conjugation", True)
     if program.features.has(Feature.FREED_STORAGE):
         leaves = (each.tensor for each in facts.analysis.devices.sources.of(value) if each.tensor)

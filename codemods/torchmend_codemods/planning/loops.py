@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, after, outward
+from torchmend_codemods.analysis.ir import Kind, Op, after, identity, outward
 from torchmend_codemods.analysis.loops.aliases import Does
 from torchmend_codemods.analysis.loops.allocations import is_integer
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, is_tensor
@@ -58,12 +58,15 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         if user := _tells_view_from_value(facts, fill, at[slot.node], order is not None):
             detail = f"line {user.line} may change or keep {quote(facts.source, slot.node)}"
             return Obstacle(Cause.SLOT_ALIAS, detail)
-    if order is None and _may_drop_a_graph(facts, fill):
-        detail = f"a value that is overwritten in {name} would get no gradient, in place of zeros"
+    if _may_drop_a_graph(facts, fill):
+        detail = f"a value of {name} that goes unused would get no gradient, in place of zeros"
         return Obstacle(Cause.UNEVEN_SLOTS, detail)
     for write in fill.writes:
         if user := loops.backprop.needs_own_gradient(write.value):
             detail = f"{place(user)} may change or view a gradient that `stack` would share"
+            return Obstacle(Cause.SHARED_GRADIENT, detail)
+        if write.slot.dim and facts.analysis.views.is_asked_for(identity(write.value)):
+            detail = f"`autograd.grad` would give a strided gradient for a value of {name}"
             return Obstacle(Cause.SHARED_GRADIENT, detail)
     if loops.evidence.is_traced(fill.function):
         return Obstacle(Cause.TRACED_LOOP, "`jit.trace` would fix the number of slots")
@@ -71,16 +74,30 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
 
 
 def _may_drop_a_graph(facts: Facts, fill: Fill) -> bool:
-    """Whether a list of rows may lose the only value that some parameter feeds.
+    """Whether a list may leave out of the loss the only value that some parameter feeds.
 
     The placeholder gave that one a gradient of zeros, on which an optimizer still decays it.
     """
-    loops = facts.analysis.loops
-    is_stored_once = loops.orders.run(fill) and not fill.reads
-    if is_stored_once or loops.orders.has_distinct_slots(fill) or is_repair(facts, fill):
+    loops, orders = facts.analysis.loops, facts.analysis.loops.orders
+    is_stored_once = orders.of(fill) or (orders.run(fill) and not fill.reads)
+    keeps_all = is_stored_once or orders.has_distinct_slots(fill)
+    if (keeps_all and not _has_other_outlet(facts, fill)) or is_repair(facts, fill):
         return False
     feeders = {loops.evidence.feeders(fill, write.value) for write in fill.writes}
     return None in feeders or len(feeders) > 1
+
+
+def _has_other_outlet(facts: Facts, fill: Fill) -> bool:
+    """Whether the graph of a slot that is read can reach a loss, other than by the whole tensor."""
+    stores = {write.op for write in fill.writes}
+    carriers = [fill.function.body.at[slot.node] for slot in fill.reads]
+    for op in carriers:
+        for user in (each for each in op.users if each not in stores):
+            sinks, onward = facts.analysis.gradients.step(user, op)
+            if sinks:
+                return True
+            carriers += [each for each in onward if each not in carriers]
+    return False
 
 
 def _way_out(facts: Facts, fill: Fill) -> ast.stmt | None:

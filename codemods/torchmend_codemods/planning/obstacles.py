@@ -82,9 +82,12 @@ def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
     return None
 
 
-def catches_none(site: Site) -> bool:
+def catches_none(facts: Facts, site: Site) -> bool:
     """Whether the code counts on `None.data` to raise an `AttributeError`, as `detach` does."""
-    around = outward(site.op.function, site.statement)
+    guarded = [site.op]
+    if site.receiver.name == "grad":
+        guarded += [call.op for call in facts.program.graph.callers(site.op.function, False).calls]
+    around = (statement for op in guarded for statement in outward(op.function, op.statement))
     handlers = (each for statement in around for each in getattr(statement, "handlers", ()))
     return any(each.type and "AttributeError" in ast.unparse(each.type) for each in handlers)
 

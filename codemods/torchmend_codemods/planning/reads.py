@@ -53,7 +53,7 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
         if (
             in_block
             and not is_altered
-            and not obstacles.catches_none(site)
+            and not obstacles.catches_none(facts, site)
             and _is_only_computed_with(facts, site.op)
             and not _meets_autocast(facts, site)
             and not _picks_kernel(facts, site)
@@ -119,7 +119,9 @@ def _meets_autocast(facts: Facts, site: Site) -> bool:
 def needs_no_alias(facts: Facts, site: Site) -> bool:
     """Whether the expression gives the same with `x` in place of `x.data`."""
     program, user = facts.program, only_user(site.op)
-    if site.form is not Form.READ or (obstacles.catches_none(site) and not (user and user.method)):
+    if site.form is not Form.READ or (
+        obstacles.catches_none(facts, site) and not (user and user.method)
+    ):
         return False
     if site.receiver.method == "detach" or site.receiver.name == "data":
         return site.receiver not in site.op.function.body.variables

@@ -6,9 +6,10 @@ import ast
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.ir import Op
+from torchmend_codemods.analysis.ir import Op, key
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.torch_ops import RESHAPES
+from torchmend_codemods.analysis.values import Is
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, GradMode, Read, Replace
 from torchmend_codemods.findings import Finding, Safety
@@ -71,7 +72,19 @@ def _obstacle(facts: Facts, site: Site, call: Op, mode: GradMode) -> Obstacle | 
         return Obstacle(Cause.NO_EQUIVALENT, "a tensor that requires grad refuses this call")
     if call.method not in ("set_", *_RESIZES) or len(call.inputs) == 1:
         return Obstacle(Cause.IGNORED_CALL, "working code may have grown around that")
+    if call.method in _RESIZES and call is not site.top and _may_keep_size(facts, site, call):
+        return Obstacle(Cause.IGNORED_CALL, "with as many elements, the write works as it is")
     return None
+
+
+def _may_keep_size(facts: Facts, site: Site, call: Op) -> bool:
+    """Whether a resize may be meant as a view: of a layer's tensor, or by the tensor's own size."""
+    parts = list(call.inputs[1:])
+    for op in parts:
+        if key(op) == key(site.receiver):
+            return True
+        parts += [each for each in op.inputs if each not in parts]
+    return not facts.program.value(site.receiver).isdisjoint({Is.PARAMETER, Is.BUFFER})
 
 
 RULE = Rule(

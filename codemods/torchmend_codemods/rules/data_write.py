@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind
+from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Read, ToCall
 from torchmend_codemods.findings import Finding
@@ -72,10 +72,25 @@ def _not_in_place(facts: Facts, site: Site) -> Obstacle | None:
         return Obstacle(
             Cause.NO_EQUIVALENT, f"the operator is not in place if {operand} is an array"
         )
-    if not facts.program.value(site.receiver).isdisjoint({Is.SPARSE, Is.INFERENCE}):
+    if _may_reflect(facts, site.top):
+        return Obstacle(Cause.NO_EQUIVALENT, f"the operator may run a method of {operand}")
+    program = facts.program
+    if Is.SPARSE in program.value(site.receiver) or program.may_be_inference_tensor(site.receiver):
         detail = "on a sparse or inference tensor, storing the result back matters"
         return Obstacle(Cause.SPECIAL_TENSOR, detail)
     return None
+
+
+def _may_reflect(facts: Facts, operator: Op) -> bool:
+    """Whether the operand is, or is computed from, an object with the like of `__radd__`."""
+    program, parts = facts.program, [operator.args[1]]
+    name = f"__r{operator.name.removesuffix('_').replace('div', 'truediv')}__"
+    for op in parts if program.project.mentioning(name) else ():
+        classes = (atom.cls for atom in program.known(op) if isinstance(atom, Instance))
+        if any(program.classes.member(cls, name) for cls in classes):
+            return True
+        parts += op.args if op.kind is Kind.OPERATOR else ()
+    return False
 
 
 RULE = Rule(

@@ -33,12 +33,14 @@ from torchmend_codemods.analysis.torch_ops import words
 from torchmend_codemods.analysis.values import (
     NUMBER,
     TENSORS,
+    UNKNOWN,
     Inside,
     Instance,
     Is,
     Layer,
     Method,
     is_only,
+    kinds,
 )
 
 _PARTS = (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.NARROW, Kind.STORE_ITEM)
@@ -222,7 +224,7 @@ class Evidence:
             if op.kind in (Kind.ITEM, Kind.ELEMENT) and op.name in ("", ANY) and not is_sliced(op):
                 if op is counter or is_only(passed(program, op), NUMBER):
                     continue
-                if not is_only(passed(program, op.args[0]), TENSORS):
+                if any(op.calls()) or kinds(passed(program, op.args[0])) - TENSORS - UNKNOWN:
                     return None
             pending += [each for each in map(identity, op.inputs) if each not in pending]
         return frozenset(found)

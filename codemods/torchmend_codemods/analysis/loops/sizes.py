@@ -29,7 +29,7 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, is_only, is_op
 
 _RESIZING = words(
     "append appendleft extend insert pop popleft popitem remove discard clear add_ sub_ mul_ "
-    "update difference_update intersection_update"
+    "update setdefault difference_update intersection_update"
 )
 _STEADY_CALLS = words("int min max abs")
 _SAME_SHAPE = CONVERSIONS | words("contiguous detach data Variable Parameter requires_grad_")
@@ -168,9 +168,19 @@ class Sizes:
         helped = (each for helper in helpers for each in helper.body.named.get(op.name, ()))
         return any(
             (each.kind, op.kind) == (Kind.STORE_ATTRIBUTE, Kind.ATTRIBUTE)
-            or (each.kind is op.kind and any(user.name in _RESIZING for user in each.users))
+            or (each.kind is op.kind and any(self._may_resize(each, user) for user in each.users))
             for each in chain(self._accesses(module, op.name), helped)
             if each.function.name != "__init__" or each.function is op.function
+        )
+
+    def _may_resize(self, container: Op, user: Op) -> bool:
+        if user.kind is Kind.STORE_ITEM and user.args[0] is container:
+            return not is_only(self._program.local_value(container), TENSORS)
+        is_added = user.kind is Kind.STORE_ATTRIBUTE and isinstance(user.node, ast.Call)
+        return (
+            (is_added and user.args[0] is container)
+            or user.name in _RESIZING
+            or isinstance(user.statement, ast.Delete)
         )
 
     def _is_computed_anew(self, attribute: Op) -> bool:
@@ -201,7 +211,7 @@ class Sizes:
     @memo
     def _accesses(self, module: Module, name: str) -> list[Op]:
         """Those that may set an attribute of that name, or resize what has the name."""
-        pattern = rf"{name}\.(?:{'|'.join(_RESIZING)})\(|\.{name}[^()\n]*="
+        pattern = rf"{name}\.(?:{'|'.join(_RESIZING)})\(|\.{name}[^()\n]*=|del [\w.]*{name}\["
         found = re.finditer(pattern, module.text)
         return list(module.named(name, [match.start() for match in found]))
 
