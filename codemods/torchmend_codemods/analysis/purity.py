@@ -268,5 +268,8 @@ def _is_computed(program: Program, op: Op) -> bool:
 
 
 _SIMPLE = (
-    torch_ops.METADATA | torch_ops.NEW | torch_ops.LIKE | torch_ops.words("empty zeros ones full")
+    torch_ops.METADATA
+    | torch_ops.NEW
+    | torch_ops.LIKE
+    | torch_ops.words("empty zeros ones full eye")
 )

@@ -37,7 +37,7 @@ def plan(job: Job, edits: list[Stack]) -> Iterator[Step]:
     builder, code = _Builder(job), job.code
     writes: dict[Span, list[_Write]] = defaultdict(list)
     for each in (each for edit in edits for each in edit.collections):
-        for store in each.stores:
+        for store in each.stores[builder.opens_with_item(each) :]:
             writes[store.statement].append((each, store))
     for statement, own in writes.items():
         yield from builder.writing(code.statement(statement), own)
@@ -92,6 +92,16 @@ class _Builder:
         at = code.line_start(line)
         return writing(at, at, f"{self._lines(place, [statement])[1:]}\n")
 
+    def opens_with_item(self, each: Collection) -> bool:
+        """Whether a write stands on the line after the allocation, so that `[v]` can be both."""
+        code = self._code
+        made, first = code.statement(each.statement), code.statement(each.stores[0].statement)
+        if each.allocation is None or each.saved or code.neighbour(made, 1) is not first:
+            return False
+        is_plain = all(len(_pairs(place.node)) == 1 for place in (made, first))
+        is_plain = is_plain and all(map(code.owns_lines, (made, first)))
+        return is_plain and "#" not in code.text[made.span.start : first.span.start]
+
     def starting(self, loop: Place, each: Collection) -> Iterator[Step]:
         code = self._code
         place = code.statement(each.statement)
@@ -101,6 +111,14 @@ class _Builder:
             return
         if each.allocation is None:
             yield self._after(place, [_assign(each.items, start)])
+            return
+        if self.opens_with_item(each):
+            store = each.stores[0]
+            first = code.statement(store.statement)
+            value = self._text(code.span(_pairs(first.node)[0][1]))
+            opened = cst.List([cst.Element(self._filled("{0}" + store.guards, first, value))])
+            yield deleting(code, *map(code.line_start, (place.node.lineno, first.node.lineno)))
+            yield _replacing(first.span, self._lines(first, [_assign(each.items, opened)]).lstrip())
             return
         if each.saved:
             yield self._after(place, [_assign(n, self._filled(t, place)) for n, t in each.saved])

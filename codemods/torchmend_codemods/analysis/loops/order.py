@@ -184,7 +184,7 @@ class Orders:
             return None
         width = ends.pop() - lower
         if lower == count.variable and width == count.step and count.stop == extent:
-            return Order(has_ragged_end=True)
+            return Order(has_ragged_end=width != _ONE)
         is_even = lower == count.variable * width and count.stop * width == extent
         return Order() if is_even and count.step == _ONE else None
 
