@@ -23,9 +23,10 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import DEFAULT, Axis, Role, Source, Sources
-from torchmend_codemods.analysis.values import TENSORS, Is, is_only
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only
 
 _ODD = frozenset({Is.FOREIGN, Is.INTEGER, Is.COMPLEX, Is.ARRAY})
+_INTEGER = Source(Role.IS, fixed="long")
 _OF_MODULES = frozenset({Is.PARAMETER, Is.GRADIENT})
 
 
@@ -69,7 +70,14 @@ class Agreement:
         return bool(exact or met) and (not others or is_harmless)
 
     def _is_floating(self, target: Op) -> bool:
-        return self._program.value(target).isdisjoint({Is.INTEGER, Is.COMPLEX})
+        program, field = self._program, identity(target)
+        owners = program.known(field.args[0]) if field.kind is Kind.ATTRIBUTE else ()
+        classes = (atom.cls for atom in owners if isinstance(atom, Instance))
+        stores = (store for cls in classes for store in program.classes.stores(cls, field.name))
+        made = (store.stored for store in stores if store.function.name == "__init__")
+        if any(_INTEGER in self.sources.of(each) for each in made):
+            return False
+        return program.value(target).isdisjoint({Is.INTEGER, Is.COMPLEX})
 
     def _has_default(self, target: Op) -> bool:
         return self.sources.is_uniform and (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 
 from torchmend_codemods.analysis import library
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
@@ -17,7 +18,10 @@ _ON_LIBRARY = re.compile(
     r"(?<![\w.])(?:torch|np|nn|F|os|sys|json|math|pickle|logging|re|time)(?:\.\w+)*\.$"
 )
 _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
-_DATA_FIELD = re.compile(r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']""")
+_DATA_FIELD = re.compile(
+    r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']|__getattr__ ="""
+)
+_ON_VARIABLE = re.compile(r"    class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
 # Any decorator may make a property of a method that takes only `self`.
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
 _DECORATED = re.compile(r"@[^\n]*\s*\Z")
@@ -90,6 +94,17 @@ class Classes:
         found = (each for name, file in named for each in self.defined(name, file))
         return [each for each in found if each is not cls and cls in self.lineage(each)]
 
+    @cached_property
+    def with_computed_base(self) -> list[Function]:
+        """Those that a function derives from a class it is given, which may be any."""
+        found = (
+            each
+            for file in self._project.mentioning("class")
+            for name in _ON_VARIABLE.findall(file.text)
+            for each in self.defined(name, file)
+        )
+        return [each for each in found if "" in self.outside_bases(each)]
+
     @memo
     def defined(self, name: str, file: Module) -> list[Function]:
         """The file's classes of that name."""
@@ -154,6 +169,17 @@ class Classes:
         )
         stores = (op for op in found if op.kind is Kind.STORE_ATTRIBUTE)
         return [op for op in stores if self.class_of_self(op.args[0]) in self.lineage(cls)]
+
+    @memo
+    def is_replaced(self, name: str) -> bool:
+        """Whether any file sets an attribute of that name, or a part of it, from outside."""
+        pattern = re.compile(
+            rf"""\.{name}(?:(?<!self\.{name})|\.\w[\w.]*|\[\w+\])\s*[-+*/]?=(?!=)"""
+            rf"""|setattr\(.*["']{name}["']"""
+        )
+        files = self._project.mentioning(name)
+        lines = (f.source.line(f.source.line_at(at)) for f in files for at in f.offsets(name))
+        return any("=" in line or "setattr" in line for line in filter(pattern.search, lines))
 
     def defines(self, cls: Function, name: str) -> bool:
         return bool(self.stores(cls, name) or self.member(cls, name))
@@ -222,7 +248,8 @@ class Classes:
 
     def has_data(self, cls: Function) -> bool:
         """Whether instances have a `data` that is not a tensor's."""
-        return self.defines(cls, "data") and not self.is_tensor(cls)
+        is_keyed = any(op.kind is not Kind.DEFINE for op in self.member(cls, "__getattr__"))
+        return (self.defines(cls, "data") or is_keyed) and not self.is_tensor(cls)
 
 
 def _spelled_owner(file: Module, at: int) -> str | None:

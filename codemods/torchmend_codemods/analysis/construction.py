@@ -146,10 +146,14 @@ class Construction:
         """Whether the project replaces one of torch's layers, or how it is built."""
         members = "|".join((*_BUILDING, *_REGISTERING, "__new__"))
         named = rf"[\w.]*\b{layer}"
-        patch = re.compile(
-            rf"(?m)^\s*{named}(?:\.(?:{members})|(?<=\.{layer})) *= |setattr\({named},"
+        patch = re.compile(rf"^\s*{named}(?:\.(?:{members})|(?<=\.{layer})) *= |setattr\({named},")
+        likely = re.compile(rf"{layer}(?:(?:\.\w+)? *= |,)")
+        lines = (
+            file.source.line(file.source.line_at(match.start()))
+            for file in self._program.project.mentioning(layer)
+            for match in likely.finditer(file.text)
         )
-        return any(patch.search(file.text) for file in self._program.project.mentioning(layer))
+        return any(map(patch.search, lines))
 
     def _is_undecorated(self, function: Function) -> bool:
         """Whether its decorators, if any, hand it back as it is."""

@@ -359,15 +359,24 @@ class Effects:
             return set()
         targets = [each for each in self.targets(op) if not self.is_hidden(each)]
         found = {place for target in targets for place in named(target)}
-        for call in program.callees(op):
-            for place in self.written_by(call.function):
-                found |= self._places.at_caller(place, call)
+        found |= self._written_by_calls((*program.callees(op), *program.special_calls(op)))
         if op.method in _RESETTING and not program.callees(op):
             found |= {place.plus(ANY) for place in named(op.receiver)}
         called = leaves(program.local_value(op.args[0])) if op.kind is Kind.CALL else set()
         if not called.isdisjoint(_WRITING_LAYERS):
             found |= {place.plus(ANY) for place in named(op.args[0])}
         return found
+
+    def writes_by_callees(self, op: Op, given: Op) -> set[Place]:
+        """What a call that is given a tensor writes, asking callers what it runs."""
+        if self._program.callees(op):
+            return self.writes(op)
+        is_argument = op.kind is Kind.CALL and given is not op.args[0]
+        return self._written_by_calls(self._program.known_callees(op) if is_argument else ())
+
+    def _written_by_calls(self, calls: Iterable[Call]) -> set[Place]:
+        written = ((place, call) for call in calls for place in self.written_by(call.function))
+        return {each for place, call in written for each in self._places.at_caller(place, call)}
 
     def targets(self, op: Op) -> list[Op]:
         """The operands that it writes itself, with no function of the project in between."""

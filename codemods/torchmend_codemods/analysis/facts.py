@@ -19,6 +19,7 @@ from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.liveness import Liveness
 from torchmend_codemods.analysis.loops.facts import Loops
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patches import Patches
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module, Project
@@ -49,6 +50,7 @@ class Analysis:
         self.layouts = Layouts(program, self.dtypes.sources)
         self.holders = Holders(program, places, self.layouts, self.dtypes.sources)
         self.construction = Construction(program)
+        self.patches = Patches(program)
         self.receivers = Receivers(program)
         self.scalars = Scalars(program)
         self.loops = Loops(program, places, gradients, self.effects)

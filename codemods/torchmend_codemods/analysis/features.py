@@ -72,6 +72,7 @@ class Feature(Enum):
     KEYED_RECORDS = ("", "UserDict", r"UserDict\):(?:(?!\nclass )[\s\S])*def __setitem__")
     SET_REDUCTION = ("", "reduction reduce", r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)""")
     ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
+    FUNCTION_MODES = ("", "TorchFunctionMode", r"class \w+\([\w.]*TorchFunctionMode")
     GRADIENT_DTYPES = ("grad_dtype",)
     REGISTRATION_HOOKS = (
         "register_module_module_registration_hook register_module_parameter_registration_hook "

@@ -260,7 +260,7 @@ class Liveness:
         if user.kind is Kind.RETURN and function.owner and function.name == "forward":
             is_wrapped = self._program.classes.is_autograd_function(function.owner)
             return Conflict(Why.GIVEN, user) if is_wrapped else None
-        written = effects.writes(user) if self._program.callees(user) else ()
+        written = effects.writes_by_callees(user, alias)
         if alias in effects.targets(user) or (
             written and overlap(written, self._places.named(alias))
         ):

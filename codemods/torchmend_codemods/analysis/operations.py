@@ -5,18 +5,20 @@ from __future__ import annotations
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.ir import Function, Kind, Op
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.torch_ops import TABLE, Operation
 
 _NAMESPACES = torch_ops.words("torch torch.Tensor torch.nn.functional torch.functional")
 _OTHER_NAMESPACES = torch_ops.words("torch.linalg torch.fft torch.special torch.sparse")
-_MODES = ("no_grad", "inference_mode", "enable_grad", "set_grad_enabled")
+_ENABLING = ("enable_grad", "set_grad_enabled")
+_MODES = ("no_grad", "inference_mode", *_ENABLING)
 _NO_KEYWORDS: dict[str, Op] = {}
 
 
 class Operations:
-    def __init__(self, symbols: Symbols) -> None:
-        self._symbols = symbols
+    def __init__(self, project: Project, symbols: Symbols) -> None:
+        self._project, self._symbols = project, symbols
 
     @memo
     def of_function(self, call: Op) -> Operation | None:
@@ -64,10 +66,22 @@ class Operations:
                 return ""
             if mode := self._mode(manager):
                 return "" if self._switches(op.function) else mode
+            if self._may_enable(manager):
+                return ""
         return self._decorated(op.function)
 
     def is_grad_off(self, op: Op) -> bool:
         return self.grad_mode(op) in ("no_grad", "inference_mode")
+
+    @memo
+    def _may_enable(self, manager: Op) -> bool:
+        """Whether a context manager that is not a library's may turn autograd on."""
+        callee = manager.args[0] if manager.kind is Kind.CALL else manager
+        if self._symbols.dotted(callee):
+            return False
+        files = {file for word in _ENABLING for file in self._project.mentioning(word)}
+        homes = [each.module for each in self._symbols.functions(callee)]
+        return not files.isdisjoint(homes) if homes else bool(files)
 
     def _mode(self, manager: Op) -> str:
         callee = manager.args[0] if manager.kind is Kind.CALL else manager

@@ -210,7 +210,9 @@ class Places:
     def _made(self, op: Op) -> Iterator[Place]:
         operation, method = self._program.operation(op), op.method
         is_own = True
-        if operation:
+        if op.kind is Kind.OPERATOR and self._program.special_calls(op):
+            yield from self.named(op.args[0])
+        elif operation:
             sources = () if operation.name == "numpy" else operation.aliased
             yield from (place for source in sources for place in self.named(source))
             is_own = not sources or operation.name in torch_ops.WRAPPERS

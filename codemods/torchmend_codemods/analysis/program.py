@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import cached_property
 
 from torchmend_codemods.analysis import names
@@ -10,16 +9,22 @@ from torchmend_codemods.analysis.callgraph import CallGraph
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, key
+from torchmend_codemods.analysis.ir import Function, Kind, Op, key
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.types import Types
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Value, is_open, kinds
-
-_PATCH = re.compile(r"""\.[a-z]\w*_ = |(?:init|Tensor), [\w"']+, """)
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Instance,
+    Is,
+    Layer,
+    Value,
+    is_open,
+    kinds,
+)
 
 
 class Program:
@@ -28,7 +33,7 @@ class Program:
         self.features = Features(project)
         self.symbols = Symbols(project)
         self.classes = Classes(project, self.symbols)
-        self.operations = Operations(self.symbols)
+        self.operations = Operations(project, self.symbols)
         parts = self.symbols, self.classes, self.features, self.operations
         local = Types(*parts)
         self.graph = CallGraph(project, self.symbols, self.classes, local)
@@ -51,25 +56,6 @@ class Program:
         if not call.method or all(names.suggests_device(names.name_of(each)) for each in given):
             return False
         return any(isinstance(atom, (Instance, Layer)) for atom in self.known(call.receiver))
-
-    def is_patched(self, call: Op) -> bool:
-        """Whether the project puts a function of its own in the place of this one of torch's."""
-        namespace, _, name = self.symbols.callee(call).rpartition(".")
-        name = name or call.method
-        wanted = {(namespace or "torch.Tensor", each) for each in (name, ANY)}
-        wanted |= {("", name)} if name.endswith("_") and not namespace else set()  # On one tensor.
-        return bool(name) and not wanted.isdisjoint(self._patches)
-
-    @cached_property
-    def _patches(self) -> set[tuple[str, str]]:
-        stores = (
-            op
-            for file in self.project.mentioning("torch")
-            for function in file.functions_at(m.start() for m in _PATCH.finditer(file.text))
-            for op in function.body.ops
-            if op.kind is Kind.STORE_ATTRIBUTE and not self.classes.class_of_self(op.args[0])
-        )
-        return {(self.symbols.dotted(op.args[0]), op.name) for op in stores}
 
     def known(self, op: Op) -> Value:
         """What it is, asking callers only where the code around it leaves that open."""
@@ -105,6 +91,18 @@ class Program:
             return self.operations.of_function(op)
         found = self.operations.as_method(op)
         return found if found and self.may_be_tensor(op.receiver) else None
+
+    def special_calls(self, op: Op) -> list[Call]:
+        """The project's method that `x += v` or `x[i] = v` runs."""
+        if op.kind is Kind.OPERATOR and op.name.endswith("_"):
+            name, given = f"__i{op.name.replace('div', 'truediv')}_", op.args[1:]
+        elif op.kind is Kind.STORE_ITEM and op.args[2:]:
+            name, given = "__setitem__", op.args[:0:-1]
+        else:
+            return []
+        classes = (atom.cls for atom in self.local_value(op.args[0]) if isinstance(atom, Instance))
+        methods = (each for cls in classes for each in self.classes.methods(cls, name))
+        return [Call(op, each, op.args[0], given, True) for each in methods]
 
     def known_callees(self, op: Op) -> list[Call]:
         """Like `callees`, asking callers where the code around the call does not say."""

@@ -181,8 +181,9 @@ class Receivers:
 
     def _may_be_record(self, file: Module, stored: re.Match[str]) -> bool:
         """Whether the text builds one in the store, or for the variable that is stored."""
-        built = rf"\b{re.escape(stored[1])} = ([\w.]+)\("
-        callees = [stored[1]] if stored[2] else re.findall(built, file.text)
+        built = re.compile(rf"{re.escape(stored[1])} = ([\w.]+)\(")
+        start = max(file.text.rfind("def ", 0, stored.start()), 0)
+        callees = [stored[1]] if stored[2] else built.findall(file.text, start, stored.start())
         return any(map(self._program.classes.may_be_record, callees))
 
     def _is_used_as_tensor(self, op: Op) -> bool:

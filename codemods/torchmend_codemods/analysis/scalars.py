@@ -124,6 +124,8 @@ class Scalars:
 
     def _called(self, call: Op) -> Iterable[Rank]:
         program = self._program
+        if call.method and program.classes.is_replaced(call.method):
+            return [Rank.UNKNOWN]
         if callees := program.callees(call):
             return self._join(
                 op.args[0] for c in callees for op in c.function.body.exits if op.args

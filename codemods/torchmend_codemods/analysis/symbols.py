@@ -105,9 +105,10 @@ class Symbols:
         module, name = key
         bindings = module.top.body.bindings
         yield from bindings.get(name, ())
-        if name in bindings or "*" not in bindings or name in vars(builtins):
+        if "*" not in bindings or name in vars(builtins):
             return
-        for star in bindings["*"]:
+        last = max((op.index for op in bindings.get(name, ())), default=0)
+        for star in (each for each in bindings["*"] if each.index > last):
             source = self._locate(_package(star.name), module)
             folder = source.path.removesuffix("__init__.py") if source else ""
             passes_on = (
@@ -233,6 +234,12 @@ class Symbols:
             for stem in _STAR.findall(file.text) if "import *" in file.text else ():
                 found.setdefault(stem, []).append(file)
         return found
+
+    def may_be_own(self, op: Op) -> bool:
+        """Whether a library's name may be rebound to something of the project, as by `import *`."""
+        names = op.function.body.variables.get(op, ()) if op.function.outer is None else ()
+        others = (each for name in names for each in self._exported.ask((op.function.module, name)))
+        return any(self.functions(each) for each in (op, *others))
 
     def functions(self, op: Op) -> list[Function]:
         """The functions and classes that a name stands for."""

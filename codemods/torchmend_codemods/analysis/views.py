@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, names, torch_ops
@@ -27,7 +27,7 @@ from torchmend_codemods.analysis.places import GRAD, Place, Places, in_order, ov
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, leaves
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_only, leaves
 
 _NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
 _COLLECTING = library.COLLECTING | library.JOINING
@@ -61,6 +61,8 @@ class Views:
         if op.method == "apply" and op.args[1:] and self._is_custom(op.receiver):
             return op.args[1]
         operation = program.operation(op)
+        if self._lists_rows(op):
+            return op.args[-1]
         if not operation and op.kind is Kind.CALL:
             return self._base_of_call(op)
         if not operation or not operation.aliased or "d" not in operation.letters:
@@ -72,6 +74,13 @@ class Views:
         ):
             return None
         return next(filter(self._gradients.is_tracked, operation.aliased), None)
+
+    def _lists_rows(self, call: Op) -> bool:
+        """Whether it is the like of `list(x)`, which unbinds a tracked tensor."""
+        if self._program.symbols.callee(call) not in library.COLLECTING or not call.args[1:]:
+            return False
+        is_tensor = is_only(self._program.local_value(call.args[-1]), TENSORS)
+        return is_tensor and self._gradients.is_tracked(call.args[-1])
 
     def _is_part_of_result(self, op: Op) -> bool:
         return op.kind is Kind.UNPACK and bool(self._program.callees(op.args[0]))
@@ -97,8 +106,10 @@ class Views:
         is_part = view.kind in (Kind.UNPACK, Kind.ELEMENT)
         operation = self._program.operation(view.args[0] if is_part else view)
         if operation:
+            is_off = self._program.operations.is_grad_off(view)
+            value = self._program.known if is_off else self._program.local_value
             return any(
-                Is.PARAMETER in self._program.local_value(op) or self._is_of_parameter(op)
+                Is.PARAMETER in value(op) or self._is_of_parameter(op)
                 for op in map(identity, operation.aliased)
             )
         return view.kind is Kind.CALL
@@ -127,7 +138,7 @@ class Views:
         """Whether autograd refuses the view once its base has been written."""
         if self._is_part_of_result(view):
             return self.is_brittle(view.args[0])
-        is_row = view.kind in (Kind.ELEMENT, Kind.UNPACK)
+        is_row = view.kind in (Kind.ELEMENT, Kind.UNPACK) or self._lists_rows(view)
         operation = self._program.operation(view.args[0] if view.kind is Kind.ITEM else view)
         is_one_of_several = is_row or bool(operation and "q" in operation.letters)
         is_custom = view.method == "apply"
@@ -267,7 +278,7 @@ class Views:
             own, caller = self._places.at_caller(place, call), call.op.function
             is_passed = place.root.function is function and not place.path
             given = call.argument(place.root) if is_passed else None
-            views = [*self._across(call.op, own), *self._kept(own)]
+            views = [*self._across(call.op, own), *self._kept(own, self._program.local_value)]
             views += self.chain(given) if given else ()
             objecting = (
                 each
@@ -283,11 +294,11 @@ class Views:
 
     def kept(self, target: Op) -> Iterator[Op]:
         """The views of the tensor that its module, or one around that, stores."""
-        return self._kept(self._places.named(target))
+        return self._kept(self._places.named(target), self._program.known)
 
-    def _kept(self, places: Iterable[Place]) -> Iterator[Op]:
+    def _kept(self, places: Iterable[Place], value: Callable[[Op], Value]) -> Iterator[Op]:
         for root, path in in_order(places):
-            atoms = self._program.known(root) if path and GRAD not in path else ()
+            atoms = value(root) if path and GRAD not in path else ()
             for cls in sorted((a.cls for a in atoms if isinstance(a, Instance)), key=repr):
                 yield from self._kept_in(cls, path)
 

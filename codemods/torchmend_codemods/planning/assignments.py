@@ -43,7 +43,9 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     if is_indexed and site.top.kind is not Kind.CALL:
         if facts.analysis.receivers.may_be_indexed_record(site.receiver, site.steps[0].args[-1]):
             return False
-    if any(map(program.is_patched, site.steps)) or obstacles.catches_none(facts, site):
+    if any(map(facts.analysis.patches.may_intercept, site.steps)) or obstacles.catches_none(
+        facts, site
+    ):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(

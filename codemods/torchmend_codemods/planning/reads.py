@@ -16,7 +16,7 @@ from torchmend_codemods.analysis.places import overlap
 from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, only_user
 from torchmend_codemods.causes import Cause, Obstacle
-from torchmend_codemods.edits import Edit, Read
+from torchmend_codemods.edits import Edit, Read, Replace
 from torchmend_codemods.planning import obstacles
 from torchmend_codemods.planning.wording import place, quote
 
@@ -38,7 +38,15 @@ def read(facts: Facts, site: Site) -> Plan:
         found.append(obstacles.of_write(facts, site))
     if not is_dropped or site.op.users[0].name == "detach":
         found.append(obstacles.of_alias(facts, site) or _of_saved_gradient(facts, site))
-    return Plan([Read(facts.span(site.node), not is_dropped)], obstacles.weigh(facts, site, found))
+    return Plan(_edits(facts, site, is_dropped), obstacles.weigh(facts, site, found))
+
+
+def _edits(facts: Facts, site: Site, is_dropped: bool) -> list[Edit]:
+    edit, user = Read(facts.span(site.node), not is_dropped), only_user(site.op)
+    if is_dropped and user and facts.program.symbols.callee(user) == "len":
+        # A record has a length too, and it is not that of its `data`.
+        return [edit, Replace(facts.span(user.node), "{0}.size(0)", (facts.span(site.node),))]
+    return [edit]
 
 
 def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
@@ -74,7 +82,7 @@ def _is_only_computed_with(facts: Facts, alias: Op) -> bool:
     for use, used in uses(alias):
         user = next(use.calls(), use) if use.kind is Kind.ATTRIBUTE else use
         operation = program.operation(user)
-        if program.is_patched(user):
+        if facts.analysis.patches.may_intercept(user):
             return False
         is_held = user.kind in (Kind.COLLECT, Kind.ELEMENT, Kind.ITEM) and not operation
         if is_held or (operation and used in operation.aliased):
@@ -90,7 +98,7 @@ def _only_reads(facts: Facts, user: Op) -> bool:
     return (
         user.kind in (Kind.STORE_ITEM, Kind.STORE_ATTRIBUTE)
         or user.name in torch_ops.METADATA
-        or facts.program.symbols.callee(user) in ("len", "int", "float", "bool", "abs", "sum")
+        or facts.program.symbols.callee(user) in ("int", "float", "bool", "abs", "sum")
         or _tests_kind(facts, user)
     )
 
@@ -126,6 +134,8 @@ def needs_no_alias(facts: Facts, site: Site) -> bool:
     if site.receiver.method == "detach" or site.receiver.name == "data":
         return site.receiver not in site.op.function.body.variables
     if user is None:
+        return False
+    if facts.analysis.patches.may_intercept(user):
         return False
     if _tests_kind(facts, user):
         return True

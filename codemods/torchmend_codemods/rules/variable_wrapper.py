@@ -49,6 +49,8 @@ def _finding(facts: Facts, call: Op) -> Finding:
         or call.args[1].literal is None
     ):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
+    elif facts.program.symbols.may_be_own(call.args[0]):
+        obstacle = Obstacle(Cause.NO_EQUIVALENT, "the project may put its own wrapper in its place")
     elif _is_subclass(facts, call.args[1]):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns a subclass into a plain tensor")
     elif _may_be_none(facts, call.args[1]):
@@ -94,6 +96,8 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
         optional = re.compile(rf"namedtuple\(.*\b{re.escape(name)}\b.*defaults=.*None")
         if any(optional.search(file.text) for file in program.project.mentioning("namedtuple")):
             return True
+    if tensor.kind is Kind.ATTRIBUTE and name == "grad":
+        return True
     return tensor.kind is Kind.PARAMETER and Is.NONE in program.value(tensor)
 
 
@@ -134,9 +138,9 @@ def _is_read_off_a_module(facts: Facts, name: str) -> bool:
 
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
     literal = getattr(flag, "value", ...) if flag else False
-    template = (
-        "{0}" if is_fresh(facts, call.args[1], call, literal is not False) else "{0}.detach()"
-    )
+    # A view refuses `detach_()`, as it refuses to be a leaf that requires grad.
+    as_leaf = literal is not False or bool(facts.program.project.mentioning("detach_"))
+    template = "{0}" if is_fresh(facts, call.args[1], call, as_leaf) else "{0}.detach()"
     tensor, whole = facts.span(call.node.args[0]), facts.span(call.node)
     if literal is True:
         return Replace(whole, template + ".requires_grad_()", (tensor,))

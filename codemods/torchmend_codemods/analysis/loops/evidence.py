@@ -198,6 +198,9 @@ class Evidence:
             if self._program.symbols.callee(op) == "sum":
                 if op.argument(1, "start") is None:
                     return True
+            elif self._program.symbols.callee(op) == "functools.reduce" and op.args[3:]:
+                if self._is_number(op.args[3]):
+                    return True
             elif op.kind is Kind.OPERATOR:
                 # With one tensor among the operands, the result is a tensor.
                 operands = op.args[:1] if op.name.startswith("div") else op.args

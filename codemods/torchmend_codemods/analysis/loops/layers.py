@@ -81,6 +81,8 @@ def functions(program: Program, sizes: Sizes, call: Op) -> list[Call] | None:
             name, below = atom.function.name, classes.subclasses(atom.cls)
             if any(classes.methods(each, name) != [atom.function] for each in below):
                 return None
+            if any(classes.methods(each, name) for each in classes.with_computed_base):
+                return None
         elif isinstance(atom, Instance):
             if not classes.methods(atom.cls, "forward"):
                 return None
@@ -103,7 +105,7 @@ def _callee(program: Program, sizes: Sizes, call: Op) -> Value:
 
 def _declared_callee(program: Program, sizes: Sizes, call: Op) -> Value:
     callee = identity(call.args[0])
-    if callee.kind is Kind.ATTRIBUTE and sizes.is_replaced(callee.name):
+    if callee.kind is Kind.ATTRIBUTE and program.classes.is_replaced(callee.name):
         return frozenset()
     if callee.kind in (Kind.ELEMENT, Kind.ITEM):
         built = sizes.resolve(callee.args[0]).op

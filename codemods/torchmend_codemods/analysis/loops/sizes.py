@@ -141,18 +141,7 @@ class Sizes:
         if self.surgery.may_swap(stores[0].args[1]):
             return None
         is_shared = all(classes.stores(below, name) == stores for below in classes.subclasses(cls))
-        return stores[0] if is_shared and not self.is_replaced(name) else None
-
-    @memo
-    def is_replaced(self, name: str) -> bool:
-        """Whether any file sets an attribute of that name, or a part of it, from outside."""
-        pattern = re.compile(
-            rf"""\.{name}(?:(?<!self\.{name})|\.\w[\w.]*|\[\w+\])\s*[-+*/]?=(?!=)"""
-            rf"""|setattr\(.*["']{name}["']"""
-        )
-        files = self._program.project.mentioning(name)
-        lines = (f.source.line(f.source.line_at(at)) for f in files for at in f.offsets(name))
-        return any("=" in line or "setattr" in line for line in filter(pattern.search, lines))
+        return stores[0] if is_shared and not self._program.classes.is_replaced(name) else None
 
     @memo
     def varies(self, op: Op) -> bool:
@@ -161,7 +150,7 @@ class Sizes:
         if op.kind is Kind.FREE and any(op.name in names for names in module.declared.values()):
             return True
         is_own = op.kind is not Kind.FREE and self._program.classes.class_of_self(op.args[0])
-        if is_own and self.is_replaced(op.name):
+        if is_own and self._program.classes.is_replaced(op.name):
             return True
         if op.kind is Kind.ATTRIBUTE and self._is_computed_anew(op):
             return True
@@ -204,7 +193,11 @@ class Sizes:
                 is_set = any(
                     s.function.name != "__init__" for s in program.classes.stores(cls, op.name)
                 )
-                if is_set or program.classes.methods(cls, op.name) or self.is_replaced(op.name):
+                if (
+                    is_set
+                    or program.classes.methods(cls, op.name)
+                    or self._program.classes.is_replaced(op.name)
+                ):
                     return True
         return False
 

@@ -1,0 +1,68 @@
+"""Where the project puts code of its own in the place of torch's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.project import Module
+from torchmend_codemods.analysis.values import Method
+
+_BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor),")
+_TENSOR = "torch.Tensor"
+
+
+class Patches:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def may_intercept(self, call: Op) -> bool:
+        """Whether such code may get the operands of one of torch's operations."""
+        program = self._program
+        if not program.operation(call):
+            return False
+        if program.features.has(Feature.FUNCTION_MODES):
+            return True
+        namespace, _, name = program.symbols.callee(call).rpartition(".")
+        if namespace:
+            return namespace in self._namespaces(name) or program.symbols.may_be_own(call.args[0])
+        return bool(call.method) and not self._namespaces(call.method).isdisjoint((_TENSOR, ""))
+
+    @memo
+    def _namespaces(self, name: str) -> set[str]:
+        """Those in which a function of that name is stored; "" stands for a single object."""
+        program, spelled = self._program, f".{name} = "
+        pattern = re.compile(rf"\.{name}(?<!self\.{name}) = (?:lambda|\w+\n|[\w.]+\()")
+        files = (file for file in program.project.mentioning(name) if spelled in file.text)
+        stores = [*(op for file in files for op in _stores(file, pattern)), *self._by_string]
+        return {
+            program.symbols.dotted(op.args[0])
+            for op in stores
+            if op.name in (name, ANY) and self._is_patch(op)
+        }
+
+    @cached_property
+    def _by_string(self) -> list[Op]:
+        program = self._program
+        stores = (
+            op for f in program.project.mentioning("setattr") for op in _stores(f, _BY_STRING)
+        )
+        return [op for op in stores if program.symbols.dotted(op.args[0])]
+
+    def _is_patch(self, store: Op) -> bool:
+        program, value = self._program, store.stored
+        return (
+            bool(program.symbols.dotted(store.args[0]))
+            or program.symbols.callee(value) in ("types.MethodType", "functools.partial")
+            or any(isinstance(atom, (Function, Method)) for atom in program.local_value(value))
+        )
+
+
+def _stores(file: Module, pattern: re.Pattern[str]) -> Iterator[Op]:
+    for function in file.functions_at(match.start() for match in pattern.finditer(file.text)):
+        yield from (op for op in function.body.ops if op.kind is Kind.STORE_ATTRIBUTE)
