@@ -196,7 +196,8 @@ class Follower:
             )
             return list(user.calls()) if is_same and wanted is not Kind.ATTRIBUTE else None
         if kind is Kind.OPERATOR and user.name.startswith(("add", "bitwise_or")):
-            return [user, *self._operands(user, used)]
+            is_joined = any(identity(each).kind is Kind.COLLECT for each in user.args)
+            return [user] * is_joined + list(self._operands(user, used))
         if kind is not Kind.CALL or user.args[0] is used:
             return None
         dotted = self._symbols.callee(user)

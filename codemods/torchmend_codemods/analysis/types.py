@@ -281,7 +281,7 @@ class Types:
                 found = found.difference(bound).union(Method(each, atom) for each in bound)
             elif isinstance(atom, Inside):
                 is_wrapped = name == "module" and isinstance(atom.atom, (Instance, Layer))
-                if is_wrapped or name in ("values", "indices"):
+                if is_wrapped or (name in ("values", "indices") and not any(op.calls())):
                     found.add(atom.atom)
             elif atom in TENSORS:
                 found |= {*_tensor_attribute(name), *(owner & TRAITS)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, names, torch_ops
@@ -27,7 +27,7 @@ from torchmend_codemods.analysis.places import GRAD, Place, Places, in_order, ov
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Value, is_only, leaves
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, leaves
 
 _NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
 _COLLECTING = library.COLLECTING | library.JOINING
@@ -278,7 +278,9 @@ class Views:
             own, caller = self._places.at_caller(place, call), call.op.function
             is_passed = place.root.function is function and not place.path
             given = call.argument(place.root) if is_passed else None
-            views = [*self._across(call.op, own), *self._kept(own, self._program.local_value)]
+            # Going up, the search meets the object again where it is built.
+            built = (each for each in own if each.root.kind is Kind.CALL)
+            views = [*self._across(call.op, own), *self._kept(built)]
             views += self.chain(given) if given else ()
             objecting = (
                 each
@@ -294,11 +296,11 @@ class Views:
 
     def kept(self, target: Op) -> Iterator[Op]:
         """The views of the tensor that its module, or one around that, stores."""
-        return self._kept(self._places.named(target), self._program.known)
+        return self._kept(self._places.named(target))
 
-    def _kept(self, places: Iterable[Place], value: Callable[[Op], Value]) -> Iterator[Op]:
+    def _kept(self, places: Iterable[Place]) -> Iterator[Op]:
         for root, path in in_order(places):
-            atoms = value(root) if path and GRAD not in path else ()
+            atoms = self._program.known(root) if path and GRAD not in path else ()
             for cls in sorted((a.cls for a in atoms if isinstance(a, Instance)), key=repr):
                 yield from self._kept_in(cls, path)
 
