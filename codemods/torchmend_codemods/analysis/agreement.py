@@ -75,7 +75,7 @@ class Agreement:
         classes = (atom.cls for atom in owners if isinstance(atom, Instance))
         stores = (store for cls in classes for store in program.classes.stores(cls, field.name))
         made = (store.stored for store in stores if store.function.name == "__init__")
-        if any(_INTEGER in self.sources.of(each) for each in made):
+        if any(self.sources.may_be_integer(op) or _INTEGER in self.sources.of(op) for op in made):
             return False
         return program.value(target).isdisjoint({Is.INTEGER, Is.COMPLEX})
 

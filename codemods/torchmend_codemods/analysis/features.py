@@ -73,6 +73,7 @@ class Feature(Enum):
     SET_REDUCTION = ("", "reduction reduce", r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)""")
     ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
     FUNCTION_MODES = ("", "TorchFunctionMode", r"class \w+\([\w.]*TorchFunctionMode")
+    PARAMETER_SUBCLASSES = ("", "Parameter", r"class \w+\((?:[\w.]+, *)*[\w.]*\bParameter\b")
     GRADIENT_DTYPES = ("grad_dtype",)
     REGISTRATION_HOOKS = (
         "register_module_module_registration_hook register_module_parameter_registration_hook "
@@ -103,8 +104,8 @@ class Feature(Enum):
         "functional_call _weight from_dlpack to_dlpack tie_weights CUDAGraph "
         "attrgetter methodcaller _parameters _apply _load_from_state_dict ParameterList "
         "ParameterDict",
-        "__class__ assign mmap prune locals globals",
-        r"\.__class__ *=(?!=)|"
+        "__class__ assign mmap prune locals globals load_state_dict",
+        r"""\.__class__ *=(?!=)|["']assign["']|\.load_state_dict\((?:.*\*\*|[^,\n]+,[^,=\n]+,)|"""
         r"(?:assign|mmap)\s*=\s*(?!False)|utils(?:\.| import )prune|(?:local|global)s\(\)",
     )
 

@@ -7,13 +7,21 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
-from torchmend_codemods.analysis.values import Method
+from torchmend_codemods.analysis.values import Method, is_open
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor),")
+_WRAPPING = (
+    "self.data =",
+    "\n    data: ",
+    "def data(",
+    "Parameter):",
+    "(Tensor):",
+    "(torch.Tensor):",
+)
 _TENSOR = "torch.Tensor"
 
 
@@ -32,6 +40,35 @@ class Patches:
         if namespace:
             return namespace in self._namespaces(name) or program.symbols.may_be_own(call.args[0])
         return bool(call.method) and not self._namespaces(call.method).isdisjoint((_TENSOR, ""))
+
+    def may_override(self, receiver: Op, member: str) -> bool:
+        """Whether the receiver may be of a class of the project that has the member, and whose
+        `data` has another: a record, or a subclass of a tensor."""
+        program, made = self._program, identity(receiver)
+        classes = [each for each in self._wrappers(member) if program.classes.defines(each, member)]
+        if not classes or made.name == "grad" or program.symbols.callee(made).startswith("torch."):
+            return False
+        if any(map(program.classes.is_tensor, classes)):
+            return True
+        is_field = made.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(made.args[0])
+        return is_field or is_open(program.known(receiver))
+
+    @memo
+    def _wrappers(self, member: str) -> list[Function]:
+        classes = self._program.classes
+        defining = re.compile(rf"(?:def |self\.|\n    ){member}(?:\(|: | = )")
+        around = (
+            each
+            for file in self._wrapping_files
+            for each in file.functions_at(m.end() - 1 for m in defining.finditer(file.text))
+        )
+        found = (each for each in around if each.is_class)
+        return [each for each in found if classes.is_tensor(each) or classes.has_data(each)]
+
+    @cached_property
+    def _wrapping_files(self) -> list[Module]:
+        files = self._program.project.mentioning("class")
+        return [file for file in files if any(clue in file.text for clue in _WRAPPING)]
 
     @memo
     def _namespaces(self, name: str) -> set[str]:

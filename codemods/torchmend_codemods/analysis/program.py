@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import names
@@ -21,6 +22,7 @@ from torchmend_codemods.analysis.values import (
     Instance,
     Is,
     Layer,
+    Method,
     Value,
     is_open,
     kinds,
@@ -103,6 +105,18 @@ class Program:
         classes = (atom.cls for atom in self.local_value(op.args[0]) if isinstance(atom, Instance))
         methods = (each for cls in classes for each in self.classes.methods(cls, name))
         return [Call(op, each, op.args[0], given, True) for each in methods]
+
+    def callbacks(self, registrations: Iterable[Op]) -> Iterator[Function]:
+        """The project's functions that calls such as `register_hook(f)` are given."""
+        given = (each for call in registrations for each in call.inputs[1:2])
+        for atom in (atom for each in given for atom in self.local_value(each)):
+            function = atom.function if isinstance(atom, Method) else atom
+            if isinstance(function, Function) and not function.is_class:
+                yield function
+
+    def method_calls(self, name: str) -> Iterator[Op]:
+        members = (op for file in self.project.mentioning(name) for op in file.named(name))
+        return (call for op in members for call in op.calls() if call.method)
 
     def known_callees(self, op: Op) -> list[Call]:
         """Like `callees`, asking callers where the code around the call does not say."""

@@ -13,7 +13,16 @@ from typing import Literal, NamedTuple
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Key, Kind, Op, identity, is_sliced, key, uses
+from torchmend_codemods.analysis.ir import (
+    Key,
+    Kind,
+    Op,
+    definitions,
+    identity,
+    is_sliced,
+    key,
+    uses,
+)
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
@@ -263,6 +272,8 @@ class Sources:
         if name == "tensor" and operation.subject:
             if self.axis == "dtype" and self._is_given_integer(operation.subject):
                 return [Source(Role.IS, fixed="long")]
+            if self.axis == "dtype" and self._is_from_numpy(operation.subject):
+                return [Source(Role.IS, fixed="double")]
             if not self._is_literal(operation.subject):
                 return [Source(Role.IS, op)]
         if name.endswith("Tensor") and name not in ("Tensor", "FloatTensor"):
@@ -276,6 +287,43 @@ class Sources:
             if data.kind is Kind.COLLECT
             else self.is_number(data)
         )
+
+    def _is_from_numpy(self, data: Op) -> bool:
+        """Whether a number may be one of numpy's, which have double precision."""
+        program, parts = self._program, definitions(data)
+        for op in parts if program.project.mentioning("numpy") else ():
+            if program.symbols.callee(op).startswith("numpy."):
+                return True
+            inputs = op.args if op.kind in (Kind.OPERATOR, Kind.COLLECT) else self._earlier(op)
+            parts += [each for given in inputs for each in definitions(given) if each not in parts]
+        return False
+
+    def _earlier(self, op: Op) -> list[Op]:
+        """What callers pass for it, or what the project's function returns."""
+        if op.kind is Kind.PARAMETER:
+            return list(filter(None, self._program.graph.arguments(op)))
+        callees = self._program.callees(op)
+        return [each.args[0] for call in callees for each in call.function.body.exits if each.args]
+
+    def may_be_integer(self, made: Op) -> bool:
+        """Whether it is `torch.tensor(data)`, and nothing shows a float among the data."""
+        operation = self._program.operation(made)
+        if not operation or operation.name not in ("tensor", "as_tensor") or len(made.inputs) != 2:
+            return False
+        return not self._has_float(made.inputs[1], frozenset())
+
+    def _has_float(self, data: Op, seen: frozenset[Op]) -> bool:
+        program = self._program
+        if data in seen:
+            return False
+        if data.kind in (Kind.OPERATOR, Kind.COLLECT):
+            return data.name == "div" or any(self._has_float(op, seen | {data}) for op in data.args)
+        dotted = program.symbols.callee(data)
+        if type(data.literal) is float or dotted == "float" or dotted.startswith("math."):
+            return True
+        found = [op for op in definitions(data) if op is not data] or self._earlier(data)
+        found = found or (program.symbols.bindings(data) if data.kind is Kind.FREE else [])
+        return bool(found) and all(self._has_float(op, seen | {data}) for op in found)
 
     def _is_given_integer(self, data: Op) -> bool:
         """Whether it is an argument, or a list of one, that some caller spells as an integer."""

@@ -451,12 +451,21 @@ class Types:
             elif atom is Is.RECORD:
                 yield Is.RECORD if name.startswith("parse_") else Is.UNKNOWN
             elif isinstance(atom, Instance) and self._classes.defines(atom.cls, name):
-                if Is.UNKNOWN in self.value(call.args[0]):
-                    yield Is.UNKNOWN
+                yield from self._own_result(call, atom.cls)
             elif isinstance(atom, (Instance, Layer)) or atom is Is.MODULE or atom is Is.UNKNOWN:
                 yield from self._module_result(call, owner, atom)
                 if atom is Is.UNKNOWN:
                     yield from self._guessed_result(call, owner)
+
+    def _own_result(self, call: Op, cls: Function) -> Iterator[Atom]:
+        """What the class's own method gives, though only callers may show the class."""
+        if Is.UNKNOWN in self.value(call.args[0]):
+            yield Is.UNKNOWN
+        if self._local is not self and call.method in torch_ops.TABLE:
+            for method in self._classes.methods(cls, call.method):
+                yield from self._solver.ask(method)
+        if call.method == "parameters" and not cls.module.has("torch"):
+            yield from holding([Is.RECORD] * cls.module.has("self.data"))  # Another framework's.
 
     def _module_result(self, call: Op, owner: Value, atom: Atom) -> Iterator[Atom]:
         name = call.method

@@ -245,11 +245,19 @@ class Views:
         for made in definitions(op):
             exits = (each for call in program.callees(made) for each in call.function.body.exits)
             yield from (each.args[0] for each in exits if each.args)
+            if made.kind is Kind.CALL and not program.operation(made):
+                yield from self._hooked_outputs if not program.symbols.callee(made) else ()
         for user, used in uses(op):
             yield from (each for call in program.callees(user) for each in call.parameters(used))
             if user.kind is Kind.STORE_ATTRIBUTE and user.stored is used:
                 cls = program.classes.class_of_self(user.args[0])
                 yield from program.classes.fields(cls, user.name) if cls else ()
+
+    @cached_property
+    def _hooked_outputs(self) -> list[Op]:
+        """The parameters in which forward hooks get the result of some layer."""
+        hooks = self._program.callbacks(self._program.method_calls("register_forward_hook"))
+        return [op for each in hooks for op in list(each.body.parameters.values())[-1:]]
 
     def is_asked_for(self, view: Op) -> bool:
         """Whether `autograd.grad` differentiates by it. A write gives it a new node."""

@@ -47,6 +47,10 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         facts, site
     ):
         return False
+    if (method := site.steps[0].method) and facts.analysis.patches.may_override(
+        site.receiver, method
+    ):
+        return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(
         _may_resize_out(facts, each) or each.name in torch_ops.RESHAPES | _MAYBE_COPIES

@@ -19,6 +19,7 @@ from torchmend_codemods.planning import stacks
 from torchmend_codemods.planning.stacks import Form, Plan
 from torchmend_codemods.planning.wording import place, quote
 
+_NAMESPACES = ("locals", "vars", "globals")
 _BARE = (
     "each value has its slot's shape, dtype and device and is not changed later, and the loop runs"
 )
@@ -30,6 +31,10 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
     if fill.whole_uses:
         line = min(each.lineno for each in fill.whole_uses)
         return Obstacle(Cause.USED_WHOLE, f"line {line} uses {name} before it is full")
+    for op in fill.ops:
+        callee = facts.program.symbols.callee(op)
+        if callee in ("eval", "exec") or (callee in _NAMESPACES and not op.inputs[1:]):
+            return Obstacle(Cause.USED_WHOLE, f"`{callee}` may reach {name} before it is full")
     if way_out := _way_out(facts, fill):
         return Obstacle(Cause.USED_WHOLE, f"line {way_out.lineno} may leave {name} half full")
     bound = fill.function.body.bindings.get(fill.name, ())
@@ -47,9 +52,10 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         if not is_alike or not is_whole or not _is_plain_access(facts, fill, slot):
             detail = f"{quote(facts.source, slot.node)} is not a plain use of one slot"
             return Obstacle(Cause.UNEVEN_SLOTS, detail)
-    if not all(is_tensor(facts.program, write.value) for write in fill.writes):
+    values = [write.value for write in fill.writes]
+    if not all(is_tensor(facts.program, v) and not loops.evidence.may_be_number(v) for v in values):
         return Obstacle(Cause.UNEVEN_SLOTS, f"some slots of {name} are given plain numbers")
-    if any(loops.evidence.may_be_empty_sum(write.value) for write in fill.writes):
+    if any(map(loops.evidence.may_be_empty_sum, values)):
         return Obstacle(Cause.UNEVEN_SLOTS, f"an empty `sum` gives a slot of {name} a plain number")
     for slot in fill.reads:
         if user := _asks_for_graph(fill, at[slot.node]):

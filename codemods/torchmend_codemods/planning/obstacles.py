@@ -108,6 +108,8 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     conflict = analysis.liveness.of_write(site.top, site.receiver)
     if conflict:
         return _of_conflict(conflict, name, Cause.LIVE_GRAPH)
+    if facts.once(_hides_torch):
+        return Obstacle(Cause.NO_EQUIVALENT, "a submodule takes the name `torch` in this package")
     if reader := analysis.liveness.version_reader(site.receiver):
         return Obstacle(Cause.VERSION_READ, f"{place(reader)} would notice the write to {name}")
     views = analysis.views
@@ -124,6 +126,12 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
         detail = f"autograd refuses the view from {place(view)} once {name} is written"
         return Obstacle(Cause.VIEW, detail)
     return None
+
+
+def _hides_torch(facts: Facts) -> bool:
+    module = facts.module
+    is_package = module.path.endswith("__init__.py")
+    return is_package and facts.program.project.locate(".torch", module) is not None
 
 
 def of_alias(facts: Facts, site: Site) -> Obstacle | None:

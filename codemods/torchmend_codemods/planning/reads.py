@@ -62,6 +62,7 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
             in_block
             and not is_altered
             and not obstacles.catches_none(facts, site)
+            and not _may_be_told_apart(facts, site)
             and _is_only_computed_with(facts, site.op)
             and not _meets_autocast(facts, site)
             and not _picks_kernel(facts, site)
@@ -74,6 +75,14 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
         edits += plan.edits
         found.append(plan.obstacle)
     return Plan(edits, next(filter(None, found), None))
+
+
+def _may_be_told_apart(facts: Facts, site: Site) -> bool:
+    """Whether the next step may run code of the project on `x`, but not on `x.data`."""
+    patches, user = facts.analysis.patches, only_user(site.op)
+    members = (each.name for each in site.op.users if each.kind is Kind.ATTRIBUTE)
+    is_overridden = any(patches.may_override(site.receiver, each) for each in members)
+    return is_overridden or bool(user and patches.may_intercept(user))
 
 
 def _is_only_computed_with(facts: Facts, alias: Op) -> bool:
@@ -135,7 +144,7 @@ def needs_no_alias(facts: Facts, site: Site) -> bool:
         return site.receiver not in site.op.function.body.variables
     if user is None:
         return False
-    if facts.analysis.patches.may_intercept(user):
+    if _may_be_told_apart(facts, site):
         return False
     if _tests_kind(facts, user):
         return True

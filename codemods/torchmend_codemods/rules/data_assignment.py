@@ -9,6 +9,7 @@ from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.construction import Slot
 from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import key
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import Is
@@ -188,6 +189,9 @@ def _wrapped(facts: Facts, head: Site, slot: Slot, inner: list[Edit]) -> list[Ed
             return inner
         parts = (facts.span(made.node.args[0]),)
         return [*inner, Replace(value, f"torch.nn.Parameter({{0}}{flag})", parts)]
+    if not operation and facts.program.features.has(Feature.PARAMETER_SUBCLASSES):
+        # `nn.Parameter` refuses one of those.
+        return [*inner, Replace(value, f"torch.nn.Parameter({{0}}.detach(){flag})", (value,))]
     # A parameter detaches what it is given.
     inner = [Read(value, False) if edit == Read(value, True) else edit for edit in inner]
     return [*inner, Replace(value, f"torch.nn.Parameter({{0}}{flag})", (value,))]

@@ -11,6 +11,7 @@ from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, key
+from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.sites import only_user
 from torchmend_codemods.analysis.values import Instance, Is
 from torchmend_codemods.causes import Cause, Obstacle
@@ -131,7 +132,7 @@ def _is_read_off_a_module(facts: Facts, name: str) -> bool:
         for op in file.named(name, (match.start() for match in member.finditer(file.text))):
             if op.kind is Kind.ATTRIBUTE:
                 owner = program.local_value(op.args[0])
-                if facts.module in owner or Is.UNKNOWN in owner:
+                if Is.UNKNOWN in owner or any(isinstance(atom, Module) for atom in owner):
                     return True
     return False
 

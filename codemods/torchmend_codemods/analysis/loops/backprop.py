@@ -6,7 +6,7 @@ whole gradient, which another branch may share. A *handler* is a custom backward
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
 from torchmend_codemods.analysis import torch_ops
@@ -17,7 +17,7 @@ from torchmend_codemods.analysis.loops.evidence import Evidence
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, Is, Method, is_only
+from torchmend_codemods.analysis.values import NUMBER, Is, is_only
 
 # Besides views, these hand their gradient on to an operand as it is.
 _HANDING_ON = torch_ops.words("add sub clone cat stack sum pad")
@@ -42,7 +42,7 @@ class Backprop:
             hooks = (
                 call for use, _ in uses(op) if use.name == "register_hook" for call in use.calls()
             )
-            for handler in (*self._backwards(op), *self._callbacks(hooks)):
+            for handler in (*self._backwards(op), *self._program.callbacks(hooks)):
                 if found := self._write(handler) or self._view(handler):
                     return found
             sources = self._sources(op)
@@ -75,13 +75,6 @@ class Backprop:
         classes = self._program.symbols.functions(op.receiver) if op.method == "apply" else ()
         methods = self._program.classes.methods
         return [each for cls in classes if cls.is_class for each in methods(cls, "backward")]
-
-    def _callbacks(self, registrations: Iterable[Op]) -> Iterator[Function]:
-        given = (each for call in registrations for each in call.inputs[1:2])
-        for atom in (atom for each in given for atom in self._program.local_value(each)):
-            function = atom.function if isinstance(atom, Method) else atom
-            if isinstance(function, Function) and not function.is_class:
-                yield function
 
     def _gradients(self, handler: Function) -> list[Op]:
         given = list(handler.body.parameters.values())
@@ -118,10 +111,9 @@ class Backprop:
         hooks = (
             call
             for word in ("register_hook", *_OF_MODULES)
-            for file in mentioning(word)
-            for member in file.named(word)
-            for call in member.calls()
-            if call.method
-            and not is_only(program.local_value(call.receiver), frozenset({Is.PARAMETER}))
+            for call in program.method_calls(word)
+            if not is_only(program.local_value(call.receiver), frozenset({Is.PARAMETER}))
         )
-        return next(filter(None, map(self._write, (*methods, *self._callbacks(hooks)))), None)
+        return next(
+            filter(None, map(self._write, (*methods, *self._program.callbacks(hooks)))), None
+        )

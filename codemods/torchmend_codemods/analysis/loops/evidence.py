@@ -190,6 +190,18 @@ class Evidence:
             return all(map(self._is_number, op.args))
         return op.kind is Kind.CONSTANT or is_only(passed(self._program, op), NUMBER)
 
+    def may_be_number(self, value: Op) -> bool:
+        """Whether callers, or a callable that they hand in, show a Python number for it."""
+        program = self._program
+        exits = (
+            each.args[0]
+            for op in definitions(value)
+            for call in program.known_callees(op)
+            for each in call.function.body.exits
+            if each.args
+        )
+        return Is.NUMBER in program.known(value).union(*map(program.local_value, exits))
+
     def may_be_empty_sum(self, value: Op) -> bool:
         """Whether it may be the number that the builtin `sum` starts from, perhaps scaled."""
         pending = [value]

@@ -223,8 +223,10 @@ class Orders:
         if any(isinstance(atom, Instance) for atom in value):
             return False
         is_own = is_only(value, TENSORS) or not program.project.mentioning("__len__")
-        is_listed = Is.UNKNOWN not in value and not program.project.mentioning("IterableDataset")
-        return is_own or is_listed
+        is_layers = bool(value) and not {Is.UNKNOWN, Is.CONTAINER} & value
+        files = program.project.mentioning("__len__")
+        has_samplers = any(file.has("def __iter__") for file in files)
+        return is_own or is_layers or not (Is.UNKNOWN in value or has_samplers)
 
     def _unwrapped(self, op: Op) -> Op:
         op = identity(op)

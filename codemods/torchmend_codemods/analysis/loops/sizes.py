@@ -288,9 +288,13 @@ class Sizes:
         """The function, and all that it calls."""
         found = [function]
         for each in found:
-            calls = (call for op in each.body.ops for call in self._program.callees(op))
+            calls = (call for op in each.body.ops for call in self._callees(op, each is function))
             found += {call.function for call in calls}.difference(found)
         return found
+
+    def _callees(self, op: Op, asks_callers: bool) -> list[Call]:
+        found = self._program.callees(op)
+        return found or (self._program.known_callees(op) if asks_callers and op.method else [])
 
     @memo
     def extent(self, tensor: Op, axis: int, frame: Frame | None = None) -> Size:
