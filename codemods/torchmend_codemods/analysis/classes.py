@@ -244,7 +244,9 @@ class Classes:
         name = spelled.rpartition(".")[2]
         files = (file for each, file in self._project.subclass_files(name) if each == name)
         is_library = spelled.startswith(("np.", "numpy.")) or name in library.RECORDS
-        return is_library or any(_DATA_FIELD.search(file.text) for file in files)
+        tuples = self._project.mentioning("namedtuple")
+        is_tuple = any(f"tuple({quote}{name}{quote}" in f.text for f in tuples for quote in "\"'")
+        return is_library or is_tuple or any(_DATA_FIELD.search(file.text) for file in files)
 
     def has_data(self, cls: Function) -> bool:
         """Whether instances have a `data` that is not a tensor's."""

@@ -33,9 +33,11 @@ class Feature(Enum):
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (
         "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT "
-        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray",
-        "t T",
-        r"\.(?:t\(|T\b)",
+        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray "
+        # These readers give another order of dimensions in memory too.
+        "rollaxis loadmat get_fdata read_image decode_image pil_to_tensor PILToTensor",
+        "t T order",
+        r"""\.(?:t\(|T\b)|order=["']F""",
     )
     OTHER_DEFAULTS = (
         "set_default_dtype set_default_tensor_type set_default_device",
@@ -70,7 +72,11 @@ class Feature(Enum):
         r"\b(?:np|numpy)\.ma\b|UserList\):",
     )
     KEYED_RECORDS = ("", "UserDict", r"UserDict\):(?:(?!\nclass )[\s\S])*def __setitem__")
-    SET_REDUCTION = ("", "reduction reduce", r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)""")
+    SET_REDUCTION = (
+        "",
+        "reduction reduce",
+        r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)|setattr\(.*["']reduc""",
+    )
     ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
     FUNCTION_MODES = ("", "TorchFunctionMode", r"class \w+\([\w.]*TorchFunctionMode")
     PARAMETER_SUBCLASSES = ("", "Parameter", r"class \w+\((?:[\w.]+, *)*[\w.]*\bParameter\b")

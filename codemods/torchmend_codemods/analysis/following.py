@@ -67,8 +67,11 @@ class Follower:
     def _note_instance(self, user: Op, used: Op, kind: Kind) -> None:
         if kind is Kind.CALL:
             self._note_call(user, used, used, True)
-        elif user.kind is kind and user.args[0] is used:
+        elif (user.kind is kind and user.args[0] is used) or self._advances(user, kind):
             self.calls.append(Call(user, self.function, used, None, True))
+
+    def _advances(self, user: Op, wanted: Kind) -> bool:
+        return wanted is Kind.ELEMENT and self._symbols.callee(user) == "next"
 
     def follow_name(self, name: Op) -> None:
         """`name` is the method's name as a string, which may reach a `getattr`."""
@@ -155,7 +158,8 @@ class Follower:
     def _note_resumptions(self, call: Call) -> None:
         """A generator runs where it is entered, left or iterated."""
         for user, _ in uses(call.op):
-            if user.kind in (Kind.ENTER, Kind.EXIT, Kind.ELEMENT) and self.function.is_generator:
+            resumes = user.kind in (Kind.ENTER, Kind.EXIT, Kind.ELEMENT)
+            if (resumes or self._advances(user, Kind.ELEMENT)) and self.function.is_generator:
                 self.calls.append(call._replace(op=user))
             elif user.method == "enter_context":
                 self.calls += [call._replace(op=each) for each in _exits_of(user.receiver)]
@@ -171,7 +175,8 @@ class Follower:
             stack += self._symbols.loads(op)
             for user, used in uses(op):
                 onward = self._onward(user, used, wanted)
-                if onward is None or user.kind is wanted is not Kind.CALL or user.name == "forward":
+                is_wanted = user.kind is wanted is not Kind.CALL or self._advances(user, wanted)
+                if onward is None or is_wanted or user.name == "forward":
                     yield user, used
                 stack += onward or ()
 

@@ -23,7 +23,7 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_
 GRAD = "grad"
 _HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite height.
 _INSIDE = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | {"state_dict", "get_parameter"}
-_HANDING_ON = library.COLLECTING | library.JOINING | {"next", "map", "copy.copy", "typing.cast"}
+_HANDING_ON = library.COLLECTING | library.JOINING | {"map", "copy.copy", "typing.cast"}
 _HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
 _OF_HOLDERS = _INSIDE | torch_ops.PARAMETER_NAMES | {"data", "step", "param_groups"}
 _PLAIN = frozenset({Is.NUMBER, Is.TEXT})
@@ -174,8 +174,9 @@ class Places:
         if kind in _UNITING:
             return frozenset().union(*map(named, op.inputs))
         if kind in _FIRST:
-            whole = named(op.args[0])
-            return whole | {each.plus(ANY) for each in whole} if self._gives_part(op) else whole
+            return self._items(op.args[0], _SPECIAL.get(kind, ""))
+        if op.args[1:] and self._program.symbols.callee(op) == "next":
+            return self._items(op.args[1], "__next__").union(*map(named, op.args[2:]))
         if kind is Kind.STORE_ITEM:
             copies = not self._program.local_value(op.args[0]).isdisjoint(TENSORS)
             return named(op.args[0]) if copies else named(op.args[0]) | named(op.args[1])
@@ -189,14 +190,13 @@ class Places:
             return ()
         return self._made(op)
 
-    def _gives_part(self, op: Op) -> bool:
-        """Whether an index or a loop runs a method of the project, which may give any field."""
-        classes, special = self._program.classes, _SPECIAL.get(op.kind)
-        owners = self._program.local_value(op.args[0]) if special else ()
+    def _items(self, container: Op, special: str) -> frozenset[Place]:
+        """A container is one with its items, but a method of the project may give any field."""
+        classes, whole = self._program.classes, self.named(container)
+        owners = self._program.local_value(container) if special else ()
         own = (atom.cls for atom in owners if isinstance(atom, Instance))
-        return any(
-            classes.member(cls, special) and not classes.is_module(cls) for cls in own if special
-        )
+        runs_code = any(classes.member(cls, special) and not classes.is_module(cls) for cls in own)
+        return whole | {each.plus(ANY) for each in whole} if runs_code else whole
 
     def _attribute(self, owner: Op, name: str) -> set[Place]:
         found = set(self.named(owner))

@@ -183,6 +183,18 @@ class Purity:
         found = (method for cls in classes for method in program.classes.methods(cls, op.name))
         return [method for method in found if method.decorators]
 
+    def _is_described(self, op: Op) -> bool:
+        """Whether its class makes the attribute with a call, as in `x = property(get_x)`."""
+        program = self._program
+        classes = (a.cls for a in program.local_value(op.args[0]) if isinstance(a, Instance))
+        for made in (each for cls in classes for each in program.classes.member(cls, op.name)):
+            built = (a.cls for a in program.local_value(made) if isinstance(a, Instance))
+            if program.symbols.callee(made).endswith("property") or any(
+                program.classes.member(cls, "__get__") for cls in built
+            ):
+                return True
+        return False
+
     def _with_property(self, op: Op) -> Iterable[Function]:
         """Every layer has a weight, so for such a name callers must show the class."""
         classes = self._program.classes.with_property(op.name)
@@ -201,7 +213,7 @@ class Purity:
                     return False
             is_field = op.name not in _OF_TENSORS and not any(op.calls())
             is_field = is_field and not program.symbols.dotted(op)
-            if is_field and self._laziness.may_cache(op, FALLBACKS):
+            if is_field and (self._laziness.may_cache(op, FALLBACKS) or self._is_described(op)):
                 return False
             return not any(
                 self._impure.ask(getter) or getter.is_wrapped for getter in self._getters(op)

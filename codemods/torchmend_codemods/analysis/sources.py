@@ -308,6 +308,10 @@ class Sources:
     def may_be_integer(self, made: Op) -> bool:
         """Whether it is `torch.tensor(data)`, and nothing shows a float among the data."""
         operation = self._program.operation(made)
+        if operation and operation.name in torch_ops.WRAPPERS and operation.subject:
+            flag = made.argument(1, "requires_grad")
+            is_frozen = operation.name != "Parameter" or (flag and flag.literal is not True)
+            return bool(is_frozen) and self.may_be_integer(identity(operation.subject))
         if not operation or operation.name not in ("tensor", "as_tensor") or len(made.inputs) != 2:
             return False
         return not self._has_float(made.inputs[1], frozenset())

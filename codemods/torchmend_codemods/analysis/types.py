@@ -381,6 +381,11 @@ class Types:
         if dotted == "map" and call.args[1:]:
             mapped = [atom for atom in self.value(call.args[1]) if isinstance(atom, Function)]
             yield from holding(NOTHING.union(*map(self._solver.ask, mapped)))
+        if dotted.endswith(".DataLoader") and (collate := call.keywords.get("collate_fn")):
+            made = [atom for atom in self.value(collate) if isinstance(atom, Function)]
+            yield from holding(
+                NOTHING.union(*(self._solver.ask(f) for f in made if not f.is_class))
+            )
         if call.method and not dotted:
             yield from self._method_result(call)
         # Callers are asked what a parameter is that gets called, but not how that was built.
@@ -448,6 +453,8 @@ class Types:
                     yield from NOTHING.union(*map(self._instance, classes))
             elif atom is Is.CONTAINER or atom is Is.TEXT:
                 yield from self._container_result(call, owner)
+            elif atom is Is.PACKED and name in torch_ops.SAME_OR_COPY:
+                yield atom
             elif atom is Is.RECORD:
                 yield Is.RECORD if name.startswith("parse_") else Is.UNKNOWN
             elif isinstance(atom, Instance) and self._classes.defines(atom.cls, name):

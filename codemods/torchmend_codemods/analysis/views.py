@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.calls import CONSTRUCTORS, outermost
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import STORES, Gradients
 from torchmend_codemods.analysis.ir import (
@@ -27,9 +27,10 @@ from torchmend_codemods.analysis.places import GRAD, Place, Places, in_order, ov
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, leaves
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, kinds, leaves
 
 _NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
+_OWNING = torch_ops.REDUCTIONS | torch_ops.words("clone cat stack mm bmm softmax log_softmax")
 _COLLECTING = library.COLLECTING | library.JOINING
 _VIEWED_WEIGHT = re.compile(
     r"\.weight(?:\.(?:m?T\b|(?:t|transpose|permute|view|reshape|narrow|flatten)\()|\[[^]\n]*:)"
@@ -75,6 +76,13 @@ class Views:
             return None
         return next(filter(self._gradients.is_tracked, operation.aliased), None)
 
+    def _callees(self, call: Op) -> list[Call]:
+        """Also the method of an object that was handed in, where the function has a site."""
+        program, given = self._program, identity(call.receiver) if call.method else call
+        is_given = given.kind is Kind.PARAMETER and given is not call.function.this
+        is_asked = is_given and "data" in call.function.body.named
+        return program.callees(call) or (program.known_callees(call) if is_asked else [])
+
     def _lists_rows(self, call: Op) -> bool:
         """Whether it is the like of `list(x)`, which unbinds a tracked tensor."""
         if self._program.symbols.callee(call) not in library.COLLECTING or not call.args[1:]:
@@ -83,13 +91,13 @@ class Views:
         return is_tensor and self._gradients.is_tracked(call.args[-1])
 
     def _is_part_of_result(self, op: Op) -> bool:
-        return op.kind is Kind.UNPACK and bool(self._program.callees(op.args[0]))
+        return op.kind is Kind.UNPACK and bool(self._callees(op.args[0]))
 
     def _base_of_call(self, call: Op) -> Op | None:
         """The view that a helper returns, or what a distribution broadcasts."""
         if _is_distribution(self._program, call):
             return next(filter(self._gradients.is_tracked, call.inputs[1:]), None)
-        functions = (each.function for each in self._program.callees(call))
+        functions = (each.function for each in self._callees(call))
         returned = (view for each in functions for view in self._returned.ask(each))
         return min(returned, key=position, default=None)
 
@@ -112,7 +120,8 @@ class Views:
                 Is.PARAMETER in value(op) or self._is_of_parameter(op)
                 for op in map(identity, operation.aliased)
             )
-        return view.kind is Kind.CALL
+        is_row = is_part and kinds(self._program.local_value(view.args[0])) == {Is.PARAMETER}
+        return is_row or view.kind is Kind.CALL
 
     def _is_custom(self, cls: Op) -> bool:
         """Whether it is an `autograd.Function` that may return its input, or a view of that."""
@@ -134,6 +143,35 @@ class Views:
                 yield op
                 found += [each for each in definitions(base) if each not in found]
 
+    def computed_as_view(self, target: Op) -> Op | None:
+        """What may have given it as a view of its own result, as `einsum` and `Linear` do."""
+        program, found = self._program, definitions(target)
+        for op in found:
+            operation, sources = program.operation(op), list[Op]()
+            if operation:
+                is_own = "e" in operation.letters or operation.name in _OWNING
+                if "d" in operation.letters and not is_own and not operation.aliases:
+                    is_tracked = any(map(self._gradients.is_tracked, operation.inputs))
+                    if is_tracked and operation.name != "index":
+                        return op
+                sources += operation.aliased if "d" in operation.letters else ()
+            elif op.kind is Kind.CALL and not program.operations.is_grad_off(op):
+                callees = program.known_callees(op)
+                sources += [
+                    each.args[0] for c in callees for each in c.function.body.exits if each.args
+                ]
+                if not callees and op.inputs[1:] and self._runs_layer(op):
+                    return op
+            elif op.kind is Kind.UNPACK or op.name == "tuple":
+                sources += op.args
+            found += [e for each in sources for e in definitions(each) if e not in found]
+        return None
+
+    def _runs_layer(self, call: Op) -> bool:
+        called = () if self._program.symbols.callee(call) else self._program.known(call.args[0])
+        is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
+        return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
+
     def is_brittle(self, view: Op) -> bool:
         """Whether autograd refuses the view once its base has been written."""
         if self._is_part_of_result(view):
@@ -144,7 +182,7 @@ class Views:
         is_custom = view.method == "apply"
         if is_one_of_several or is_custom or self._program.operations.is_grad_off(view):
             return True
-        functions = (call.function for call in self._program.callees(view))
+        functions = (call.function for call in self._callees(view))
         inner = (each for function in functions for each in self._returned.ask(function))
         return any(self.is_brittle(each) for each in inner if not self._program.callees(each))
 
@@ -173,7 +211,7 @@ class Views:
             return frozenset().union(*map(self._places.named, view.inputs[1:]))
         return frozenset(
             outer
-            for call in self._program.callees(view)
+            for call in self._callees(view)
             for inner in self._returned.ask(call.function)
             for place in self._viewed_in(inner)
             for outer in self._places.at_caller(place, call)
@@ -296,6 +334,8 @@ class Views:
                 if is_repointed or self.is_brittle(each) or self.is_hooked(each)
             )
             if view := next(objecting, None):
+                return view, []
+            if given and is_repointed and (view := self.computed_as_view(given)):
                 return view, []
             if given and self.is_hooked(given):
                 return given, []

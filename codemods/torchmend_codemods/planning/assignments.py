@@ -155,6 +155,9 @@ def against_repointing(facts: Facts, site: Site) -> Iterator[Obstacle | None]:
                 Cause.SPECIAL_TENSOR, f"{name} may be {kind}, on which set_ differs", True
             )
     yield obstacles.of_receiver(facts, site)
+    if made := views.computed_as_view(site.receiver):
+        detail = f"{place(made)} may give a view, whose gradient set_ would misroute"
+        yield Obstacle(Cause.VIEW, detail, True)
     if any(views.chain(site.receiver)):
         yield Obstacle(Cause.VIEW, f"{name} is a view, whose gradient set_ would misroute", True)
     nearby = (*views.used_across(site.op, site.receiver), *views.kept(site.receiver))

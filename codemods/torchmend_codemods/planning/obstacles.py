@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import outward
+from torchmend_codemods.analysis.ir import Op, outward
 from torchmend_codemods.analysis.liveness import Conflict, Why
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import Is
@@ -87,9 +87,15 @@ def catches_none(facts: Facts, site: Site) -> bool:
     guarded = [site.op]
     if site.receiver.name == "grad":
         guarded += [call.op for call in facts.program.graph.callers(site.op.function, False).calls]
-    around = (statement for op in guarded for statement in outward(op.function, op.statement))
+    return any(is_caught(op, "AttributeError") for op in guarded)
+
+
+def is_caught(op: Op, *errors: str) -> bool:
+    """Whether a `try` around it names one of the errors."""
+    around = outward(op.function, op.statement)
     handlers = (each for statement in around for each in getattr(statement, "handlers", ()))
-    return any(each.type and "AttributeError" in ast.unparse(each.type) for each in handlers)
+    named = (ast.unparse(each.type) for each in handlers if each.type)
+    return any(error in text for text in named for error in errors)
 
 
 def _is_shown_verbatim(facts: Facts, site: Site) -> bool:

@@ -10,14 +10,14 @@ from torchmend_codemods.analysis import names
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, definitions, key
+from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.sites import only_user
 from torchmend_codemods.analysis.values import Instance, Is
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Guard, KeepImport, Remove, Replace
 from torchmend_codemods.findings import Finding
-from torchmend_codemods.planning import reports
+from torchmend_codemods.planning import obstacles, reports
 from torchmend_codemods.planning.fresh_tensors import is_fresh
 from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
@@ -52,7 +52,9 @@ def _finding(facts: Facts, call: Op) -> Finding:
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
     elif facts.program.symbols.may_be_own(call.args[0]):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "the project may put its own wrapper in its place")
-    elif _is_subclass(facts, call.args[1]):
+    elif obstacles.is_caught(call, "TypeError", "RuntimeError"):
+        obstacle = Obstacle(Cause.NO_EQUIVALENT, "the code catches what it raises for no tensor")
+    elif _is_subclass(facts, call):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns a subclass into a plain tensor")
     elif _may_be_none(facts, call.args[1]):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns None into an empty tensor")
@@ -80,8 +82,10 @@ def _finding(facts: Facts, call: Op) -> Finding:
     )
 
 
-def _is_subclass(facts: Facts, tensor: Op) -> bool:
-    program = facts.program
+def _is_subclass(facts: Facts, call: Op) -> bool:
+    program, tensor = facts.program, call.args[1]
+    if program.features.has(Feature.TENSOR_SUBCLASSES) and not is_fresh(facts, tensor, call):
+        return True
     classes = (atom.cls for atom in program.local_value(tensor) if isinstance(atom, Instance))
     is_cast = any(op.method == "as_subclass" for op in definitions(tensor))
     return is_cast or any(map(program.classes.is_tensor, classes))
@@ -97,7 +101,9 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
         optional = re.compile(rf"namedtuple\(.*\b{re.escape(name)}\b.*defaults=.*None")
         if any(optional.search(file.text) for file in program.project.mentioning("namedtuple")):
             return True
-    if tensor.kind is Kind.ATTRIBUTE and name == "grad":
+    if (tensor.kind is Kind.ATTRIBUTE and name == "grad") or (
+        identity(tensor).method == "get" and len(identity(tensor).inputs) == 2
+    ):
         return True
     return tensor.kind is Kind.PARAMETER and Is.NONE in program.value(tensor)
 

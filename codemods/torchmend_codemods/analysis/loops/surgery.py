@@ -49,7 +49,14 @@ class Surgery:
         # Files that walk modules come first: they settle it with the least parsing.
         files = dict.fromkeys(file for word in (*_WALKING, "torch") for file in mentioning(word))
         is_set = any(self._sets(file, word) for file in files for word in _SETTERS)
-        return is_set or any(map(self._sets_item, files))
+        others = (file for file in mentioning("setattr") if file not in files)
+        return is_set or any(map(self._sets_item, files)) or any(map(self._sets_given, others))
+
+    def _sets_given(self, file: Module) -> bool:
+        """Whether a helper that knows nothing of torch is handed a module to set attributes on."""
+        stores = (op for op in file.named(ANY, file.offsets("setattr")) if _is_by_name(op))
+        owners = (op.args[0] for op in stores if op.kind is Kind.STORE_ATTRIBUTE)
+        return any(any(map(self._is_layer, self._program.known(each))) for each in owners)
 
     def _sets_item(self, file: Module) -> bool:
         """Whether it has a `sequence[i] = layer`."""
