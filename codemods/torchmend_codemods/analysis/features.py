@@ -50,7 +50,7 @@ class Feature(Enum):
     SPARSE = (
         "to_sparse to_sparse_coo to_sparse_csr sparse_coo_tensor sparse_csr_tensor SparseAdam",
         "sparse",
-        r"sparse\s*=\s*(?!False)|torch\.sparse\.",
+        r"""sparse(?:\s*=|["']\s*[:\]]\s*=?)\s*(?!\s|False)|torch\.sparse\.""",
     )
     GRADIENT_GRAPHS = (
         "",

@@ -82,7 +82,7 @@ class Receivers:
             return False
         is_field = member.kind is Kind.ATTRIBUTE and member.name != "grad"
         owner = program.known(member.args[0]) if is_field else frozenset()
-        return is_open(program.known(op)) or (Is.UNKNOWN in owner and Is.MODULE not in owner)
+        return is_open(program.value(op)) or (Is.UNKNOWN in owner and Is.MODULE not in owner)
 
     def _is_alien(self, op: Op) -> bool:
         """Whether it seems to be another library's record, whatever its name.

@@ -386,6 +386,9 @@ class Types:
             yield from holding(
                 NOTHING.union(*(self._solver.ask(f) for f in made if not f.is_class))
             )
+        if dotted == "dataclasses.field" and (factory := call.keywords.get("default_factory")):
+            classes = (a for a in self.value(factory) if isinstance(a, Function) and a.is_class)
+            yield from NOTHING.union(*map(self._instance, classes))
         if call.method and not dotted:
             yield from self._method_result(call)
         # Callers are asked what a parameter is that gets called, but not how that was built.

@@ -325,7 +325,9 @@ class Views:
             is_passed = place.root.function is function and not place.path
             given = call.argument(place.root) if is_passed else None
             # Going up, the search meets the object again where it is built.
-            built = (each for each in own if each.root.kind is Kind.CALL)
+            made = (each for each in own if each.root.kind is Kind.CALL)
+            held = {alias for each in made for alias in self._places.aliases(each)}
+            built = (each for each in held if each.root.kind is Kind.CALL)
             views = [*self._across(call.op, own), *self._kept(built)]
             views += self.chain(given) if given else ()
             objecting = (

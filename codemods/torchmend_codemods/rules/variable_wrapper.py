@@ -98,6 +98,10 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
     if any(key(each) == key(tensor) for each in tested):
         return False
     if tensor.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(tensor.args[0]):
+        classes = (a.cls for a in program.known(tensor.args[0]) if isinstance(a, Instance))
+        fields = (each for cls in classes for each in program.classes.member(cls, name))
+        if any(identity(each).literal is None for each in fields):
+            return True
         optional = re.compile(rf"namedtuple\(.*\b{re.escape(name)}\b.*defaults=.*None")
         if any(optional.search(file.text) for file in program.project.mentioning("namedtuple")):
             return True
@@ -123,7 +127,8 @@ def _exported(facts: Facts) -> Iterator[str]:
             for file in symbols.importers(module, name):
                 stars = file.top.body.bindings.get("*", ())
                 sources = [op.name for op in (*stars, *file.top.body.bindings.get(name, ()))]
-                if any(
+                is_relayed = bool(stars) and name not in file.top.body.bindings
+                if is_relayed or any(
                     module.stem in source.split(".") or source.startswith(".") for source in sources
                 ):
                     yield name
