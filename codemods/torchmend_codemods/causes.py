@@ -110,9 +110,9 @@ class Cause(Enum):
         "Compute each step in a variable of its own, and append it to a list when it is final.",
     )
     SHARED_GRADIENT = (
-        "backward that needs a gradient of its own",
+        "value that needs a gradient of its own",
         "",
-        "Clone the gradient in that backward or hook, contiguously, and run torchmend again.",
+        "Keep the loop, or give that code a contiguous clone of the gradient.",
     )
     TRACED_LOOP = (
         "loop under jit.trace",

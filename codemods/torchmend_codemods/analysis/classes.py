@@ -24,6 +24,7 @@ _DATA_FIELD = re.compile(
 _ON_VARIABLE = re.compile(r"    class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
 # Any decorator may make a property of a method that takes only `self`.
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
+_PROPERTY_CALL = re.compile(r" = [\w.]*property\(")
 _DECORATED = re.compile(r"@[^\n]*\s*\Z")
 
 
@@ -237,6 +238,8 @@ class Classes:
             bare = (at for at in defined if _ONLY_SELF.match(text, at + len(name)))
             offsets = [at for at in bare if _DECORATED.search(text, max(at - 160, 0), at - 4)]
             found += [op.function for op in file.named(name, offsets) if op.kind is Kind.DEFINE]
+            made = (at for at in file.offsets(name) if _PROPERTY_CALL.match(text, at + len(name)))
+            found += [each for each in file.functions_at(made) if name in each.body.bindings]
         return [each for each in found if each.is_class]
 
     def may_be_record(self, spelled: str) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, torch_ops
@@ -15,13 +16,23 @@ from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.calls import Call
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, after, before, bits, identity
+from torchmend_codemods.analysis.ir import (
+    ANY,
+    Function,
+    Kind,
+    Op,
+    after,
+    before,
+    bits,
+    definitions,
+    identity,
+)
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Place, Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
-from torchmend_codemods.analysis.values import Inside, Instance, Is, Layer, Value, leaves
+from torchmend_codemods.analysis.values import Inside, Instance, Is, Layer, Value, is_open, leaves
 
 _PRODUCTS = torch_ops.words("mul matmul mm bmm mv dot")
 _RUNNING_MODULES = torch_ops.words("functional_call checkpoint checkpoint_sequential data_parallel")
@@ -36,6 +47,7 @@ _WRITING_LAYERS = {_RENORMING, *(Layer(f"InstanceNorm{n}d") for n in "123")}
 _RESETTING = torch_ops.words(
     "step load_state_dict reset_parameters reset_running_stats update_parameters"
 )
+_SQUEEZING = ("squeeze_", "unsqueeze_")
 _ACTIVE = frozenset((Kind.CALL, Kind.OPERATOR, Kind.ITEM, Kind.STORE_ITEM))
 
 
@@ -369,10 +381,21 @@ class Effects:
 
     def writes_by_callees(self, op: Op, given: Op) -> set[Place]:
         """What a call that is given a tensor writes, asking callers what it runs."""
-        if self._program.callees(op):
+        program = self._program
+        if program.callees(op):
             return self.writes(op)
-        is_argument = op.kind is Kind.CALL and given is not op.args[0]
-        return self._written_by_calls(self._program.known_callees(op) if is_argument else ())
+        if op.kind is not Kind.CALL or given is op.args[0] or program.symbols.callee(op):
+            return set()
+        if callees := program.known_callees(op):
+            return self._written_by_calls(callees)
+        is_unseen = not op.method and is_open(program.known(op.args[0]))
+        return set(self._places.named(given) if is_unseen and self._reshapes_arguments else ())
+
+    @cached_property
+    def _reshapes_arguments(self) -> bool:
+        """Whether any function squeezes its argument in place, as metrics do."""
+        calls = (call for name in _SQUEEZING for call in self._program.method_calls(name))
+        return any(op.kind is Kind.PARAMETER for call in calls for op in definitions(call.receiver))
 
     def _written_by_calls(self, calls: Iterable[Call]) -> set[Place]:
         written = ((place, call) for call in calls for place in self.written_by(call.function))

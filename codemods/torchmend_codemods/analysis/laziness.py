@@ -9,7 +9,7 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.gradients import STORES
-from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, is_sliced
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, is_sliced
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, is_open
@@ -22,6 +22,8 @@ _FACTORY = re.compile(r"defaultdict\((?!\s*(?:list|dict|set|int|float|str)?\s*\)
 _IMPORTS_TORCH = re.compile(r"^(?:import|from) torch\b", re.MULTILINE)
 # A method's text, up to where it stores on `self` or calls one of its methods.
 _KEEPS = re.compile(r"(?<=def )(?s:(?!def ).)*?(?:self\.[^\n(]*= |self\.\w+\(|setattr|setdefault)")
+_OF_DISTRIBUTIONS = torch_ops.words("probs logits scale_tril covariance_matrix precision_matrix")
+_PROPERTIES = ("property", "cached_property", "lazy_property")
 FALLBACKS = ("__getattr__", "__getattribute__")
 
 
@@ -140,6 +142,30 @@ class Laziness:
                 return True
         return False
 
+    def caches(self, cls: Function, name: str) -> bool:
+        """Whether the class's property of that name may keep what it computes."""
+        classes = self._program.classes
+        getters = [each for each in classes.methods(cls, name) if not each.has_decorator("setter")]
+        if len(classes.methods(cls, name)) != len(classes.member(cls, name)):
+            return True  # A call makes it.
+        ops = (op for each in getters for op in each.body.ops)
+        return any(each.is_wrapped for each in getters) or any(map(_stores, ops))
+
+    def may_be_lazy_property(self, op: Op) -> bool:
+        """Whether it may be one of a distribution's, or any property by a computed name."""
+        program = self._program
+        if op.name in _OF_DISTRIBUTIONS:
+            return is_open(program.local_value(op)) and bool(
+                program.project.mentioning("distributions")
+            )
+        if op.name != ANY or not is_open(program.local_value(op)):
+            return False
+        owner = program.known(op.args[0])
+        files = [a.cls.module for a in owner if isinstance(a, Instance)]
+        mentions = {f for word in _PROPERTIES for f in program.project.mentioning(word)}
+        caching = any(map(program.project.mentioning, _PROPERTIES[1:]))
+        return not mentions.isdisjoint(files) or (Is.UNKNOWN in owner and caching)
+
     @memo
     def _caching(self, cls: Function, name: str) -> list[Function]:
         found = self._program.classes.methods(cls, name)
@@ -165,5 +191,9 @@ class Laziness:
         return any(map(self._makes_tensor, self._run_by(methods)))
 
     def _may_keep(self, op: Op) -> bool:
-        is_store = op.kind in STORES or op.method in ("setdefault", "update", "__setattr__")
-        return is_store or any(c.function.name not in FALLBACKS for c in self._program.callees(op))
+        callees = self._program.callees(op)
+        return _stores(op) or any(call.function.name not in FALLBACKS for call in callees)
+
+
+def _stores(op: Op) -> bool:
+    return op.kind in STORES or op.method in ("setdefault", "update", "__setattr__")

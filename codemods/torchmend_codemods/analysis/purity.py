@@ -12,7 +12,16 @@ from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, iden
 from torchmend_codemods.analysis.laziness import FALLBACKS, LISTING, Laziness
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only, is_open
+from torchmend_codemods.analysis.values import (
+    NUMBER,
+    TENSORS,
+    Instance,
+    Is,
+    Layer,
+    is_only,
+    is_open,
+    kinds,
+)
 
 _PLAIN_FUNCTIONS = (
     library.NUMBER_FUNCTIONS | library.CHOOSING | library.JOINING | library.COLLECTING
@@ -95,8 +104,12 @@ class Purity:
     def is_matrix(self, op: Op) -> bool:
         """Whether it has at most two dimensions: a transpose, a weight, or a field made so."""
         program, op = self._program, identity(op)
-        if (op.method or op.name) in ("t", "T", "weight"):
+        if (op.method or op.name) in ("t", "T"):
             return True
+        if op.kind is Kind.ATTRIBUTE and op.name == "weight":
+            owner = kinds(program.known(op.args[0]))
+            is_flat = bool(owner) and owner <= {Layer("Linear"), Layer("Embedding")}
+            return is_flat or not any(program.project.mentioning(f"Conv{n}d") for n in "123")
         operation = program.operation(op)
         if operation and operation.name in _SAME_RANK and operation.subject:
             return self.is_matrix(operation.subject)
@@ -176,17 +189,20 @@ class Purity:
         program = self._program
         if op.name in _OF_TENSORS or any(op.calls()):
             return []
-        owner = program.local_value(op.args[0])
-        classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
-        if is_open(owner):
-            classes += self._with_property(op)
-        found = (method for cls in classes for method in program.classes.methods(cls, op.name))
+        found = (
+            method for cls in self._owners(op) for method in program.classes.methods(cls, op.name)
+        )
         return [method for method in found if method.decorators]
+
+    def _owners(self, op: Op) -> list[Function]:
+        """The classes that may compute the attribute."""
+        owner = self._program.local_value(op.args[0])
+        classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
+        return [*classes, *self._with_property(op)] if is_open(owner) else classes
 
     def _is_described(self, op: Op) -> bool:
         """Whether its class makes the attribute with a call, as in `x = property(get_x)`."""
-        program = self._program
-        classes = (a.cls for a in program.local_value(op.args[0]) if isinstance(a, Instance))
+        program, classes = self._program, self._owners(op)
         for made in (each for cls in classes for each in program.classes.member(cls, op.name)):
             built = (a.cls for a in program.local_value(made) if isinstance(a, Instance))
             if program.symbols.callee(made).endswith("property") or any(
@@ -196,11 +212,13 @@ class Purity:
         return False
 
     def _with_property(self, op: Op) -> Iterable[Function]:
-        """Every layer has a weight, so for such a name callers must show the class."""
+        """Every layer has a weight, so there callers must show the class, unless it caches."""
         classes = self._program.classes.with_property(op.name)
         if classes and op.name in torch_ops.PARAMETER_NAMES:
             owner = self._program.value(op.args[0])
-            return [atom.cls for atom in owner if isinstance(atom, Instance)]
+            shown = [atom.cls for atom in owner if isinstance(atom, Instance)]
+            unseen = (each for each in classes if is_open(owner))
+            return [*shown, *(each for each in unseen if self._laziness.caches(each, op.name))]
         return classes
 
     def _is_pure(self, op: Op) -> bool:
@@ -214,6 +232,8 @@ class Purity:
             is_field = op.name not in _OF_TENSORS and not any(op.calls())
             is_field = is_field and not program.symbols.dotted(op)
             if is_field and (self._laziness.may_cache(op, FALLBACKS) or self._is_described(op)):
+                return False
+            if is_field and self._laziness.may_be_lazy_property(op):
                 return False
             return not any(
                 self._impure.ask(getter) or getter.is_wrapped for getter in self._getters(op)

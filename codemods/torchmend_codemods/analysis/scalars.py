@@ -42,6 +42,8 @@ class Scalars:
         program, kind = self._program, op.kind
         if is_only(program.local_value(op), NUMBER) or self._is_option(op):
             return ()
+        if any(user.name in torch_ops.RESHAPES for user in op.users):
+            return [Rank.UNKNOWN]
         if kind is Kind.PHI:
             return self._join(op.args)
         if kind is Kind.NARROW or kind is Kind.STORE_ITEM:

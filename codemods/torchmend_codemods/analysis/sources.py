@@ -294,7 +294,9 @@ class Sources:
         for op in parts if program.project.mentioning("numpy") else ():
             if program.symbols.callee(op).startswith("numpy."):
                 return True
-            inputs = op.args if op.kind in (Kind.OPERATOR, Kind.COLLECT) else self._earlier(op)
+            is_chosen = program.symbols.callee(op) in library.CHOOSING
+            is_made = is_chosen or op.kind in (Kind.OPERATOR, Kind.COLLECT)
+            inputs = op.args if is_made else self._earlier(op)
             parts += [each for given in inputs for each in definitions(given) if each not in parts]
         return False
 

@@ -508,7 +508,8 @@ class Types:
             yield from self._container_result(call, owner)
         elif operation and (name in _TENSORS_ONLY or name.endswith("_")):
             for cls in self._classes.records_with(name):
-                yield from NOTHING.union(*map(self._solver.ask, self._classes.methods(cls, name)))
+                own = NOTHING.union(*map(self._solver.ask, self._classes.methods(cls, name)))
+                yield from own | self._instance(cls) if Is.UNKNOWN in own else own
             yield from library.operation_result(operation, self.value)
         elif name in ("rsample", "log_prob"):  # Of a distribution.
             yield Is.TENSOR

@@ -19,6 +19,7 @@ from torchmend_codemods.planning import stacks
 from torchmend_codemods.planning.stacks import Form, Plan
 from torchmend_codemods.planning.wording import place, quote
 
+_PICKING = (Kind.ITEM, Kind.ELEMENT)
 _NAMESPACES = ("locals", "vars", "globals")
 _BARE = (
     "each value has its slot's shape, dtype and device and is not changed later, and the loop runs"
@@ -69,9 +70,11 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         return Obstacle(Cause.UNEVEN_SLOTS, detail)
     for write in fill.writes:
         if user := loops.backprop.needs_own_gradient(write.value):
-            detail = f"{place(user)} may change or view a gradient that `stack` would share"
+            detail = f"{place(user)} may change, view or keep a gradient that `stack` would share"
             return Obstacle(Cause.SHARED_GRADIENT, detail)
-        if write.slot.dim and facts.analysis.views.is_asked_for(identity(write.value)):
+        value = identity(write.value)
+        holders = (value, identity(value.args[0])) if value.kind in _PICKING else (value,)
+        if write.slot.dim and any(map(facts.analysis.views.is_asked_for, holders)):
             detail = f"`autograd.grad` would give a strided gradient for a value of {name}"
             return Obstacle(Cause.SHARED_GRADIENT, detail)
     if loops.evidence.is_traced(fill.function):

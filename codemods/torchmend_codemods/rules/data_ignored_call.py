@@ -107,6 +107,7 @@ RULE = Rule(
         filters.set_(filters.detach().resize_(4, 3))
     """,
     held_back="""While a graph is live, on a view, and in compiled code. `t_`, `squeeze_` and their
-    like are always `unsafe`, since working code may have grown around the ignored call.""",
+    like are always `unsafe`, since working code may have grown around the ignored call. So is a
+    resize before a write, of a parameter or to the same size, which may be meant as a view.""",
     find=find,
 )

@@ -112,7 +112,8 @@ RULE = Rule(
     """,
     held_back="""Where the placeholder is stored, passed on or used whole before it is full, where
     a slot that is read may be changed in place or kept, where chunks or cells may not cover the
-    tensor in order, and under `torch.jit.trace`.""",
+    tensor in order, where a custom backward or a hook changes a value's gradient in place, where
+    an unused value would lose its gradient of zeros, and under `torch.jit.trace`.""",
     find=find,
     offsets=fill_offsets,
 )

@@ -50,7 +50,7 @@ def _finding(facts: Facts, call: Op) -> Finding:
         or call.args[1].literal is None
     ):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
-    elif facts.program.symbols.may_be_own(call.args[0]):
+    elif facts.analysis.patches.may_intercept(call):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "the project may put its own wrapper in its place")
     elif obstacles.is_caught(call, "TypeError", "RuntimeError"):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "the code catches what it raises for no tensor")
@@ -268,7 +268,8 @@ RULE = Rule(
         return weights, torch.zeros(3), state.detach()
     """,
     held_back="""With `volatile=True`: the fix puts the calls that follow under `no_grad`, and is
-    `unsafe`. It is `manual` where the flag is computed, or the variable leaves its block.""",
+    `unsafe`. It is `manual` where the flag is computed, or the variable leaves its block. The
+    wrapper also stays where it may be given None or a tensor subclass, or its error is caught.""",
     find=find,
     offsets=offsets,
 )

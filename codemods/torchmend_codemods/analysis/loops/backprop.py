@@ -11,13 +11,14 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.effects import Effects
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, is_sliced, uses
 from torchmend_codemods.analysis.loops import layers
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.evidence import Evidence
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, Is, is_only
+from torchmend_codemods.analysis.values import NUMBER, Is, Layer, is_only
 
 # Besides views, these hand their gradient on to an operand as it is.
 _HANDING_ON = torch_ops.words("add sub clone cat stack sum pad")
@@ -36,27 +37,41 @@ class Backprop:
         self._places, self._evidence = places, evidence
 
     def needs_own_gradient(self, value: Op) -> Op | None:
-        """Where a handler writes the value's gradient, or relies on its strides."""
-        pending, seen = [value], {value}
+        """Where a handler writes or views the value's gradient, or a leaf keeps it."""
+        program, pending, picked = self._program, [value], set[Op]()
+        seen = {value}
         for op in pending:
-            hooks = (
-                call for use, _ in uses(op) if use.name == "register_hook" for call in use.calls()
-            )
-            for handler in (*self._backwards(op), *self._program.callbacks(hooks)):
+            members = (use for use, _ in uses(op) if use.name == "register_hook")
+            hooks = program.callbacks(call for member in members for call in member.calls())
+            for handler in (*self._backwards(op), *hooks):
                 if found := self._write(handler) or self._view(handler):
                     return found
+            # A leaf that only one round uses takes the gradient as it is. Others sum theirs.
+            if (op in picked or self._is_listed(op)) and self._is_leaf(op):
+                return op
             sources = self._sources(op)
             if sources is None and self._any_write:
                 return self._any_write
+            picked.update(sources or () if op in picked or self._is_listed(op) else ())
             pending += [each for each in sources or () if each not in seen]
             seen.update(sources or ())
         return None
 
+    def _is_listed(self, op: Op) -> bool:
+        """Whether it is an item of a container, and no row of a tensor."""
+        is_item = op.kind in (Kind.ITEM, Kind.ELEMENT) and not is_sliced(op)
+        held = passed(self._program, op.args[0]) if is_item else ()
+        return any(atom is Is.CONTAINER or isinstance(atom, Layer) for atom in held)
+
+    def _is_leaf(self, op: Op) -> bool:
+        flag = op.keywords.get("requires_grad")
+        is_flagged = op.method == "requires_grad_" or bool(flag and flag.literal is not False)
+        return is_flagged or Is.PARAMETER in self._program.known(op)
+
     def _sources(self, op: Op) -> Iterable[Op] | None:
         """What may get the same gradient; None if that is not in sight."""
         program = self._program
-        is_listed = op.kind is Kind.ITEM and Is.CONTAINER in program.local_value(op.args[0])
-        if not is_listed and (operation := program.operation(op)):
+        if not self._is_listed(op) and (operation := program.operation(op)):
             if "d" not in operation.letters or operation.name in _PICKING:
                 return ()
             return operation.operands if operation.plain_name in _HANDING_ON else operation.aliased
@@ -72,7 +87,12 @@ class Backprop:
         return self._evidence.origins(op) if op.kind is not Kind.PARAMETER else None
 
     def _backwards(self, op: Op) -> list[Function]:
-        classes = self._program.symbols.functions(op.receiver) if op.method == "apply" else ()
+        symbols = self._program.symbols
+        called = symbols.resolve(op.args[0]) if op.kind is Kind.CALL else ()
+        members = (each for each in called if isinstance(each, Op) and each.name == "apply")
+        classes = (
+            cls for each in members for owner in each.args for cls in symbols.functions(owner)
+        )
         methods = self._program.classes.methods
         return [each for cls in classes if cls.is_class for each in methods(cls, "backward")]
 

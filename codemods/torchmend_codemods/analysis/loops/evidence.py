@@ -196,7 +196,8 @@ class Evidence:
         exits = (
             each.args[0]
             for op in definitions(value)
-            for call in program.known_callees(op)
+            if op.kind is Kind.CALL and not program.operation(op)
+            for call in program.graph.callees(op, program.known(op.args[0]))
             for each in call.function.body.exits
             if each.args
         )
