@@ -97,6 +97,8 @@ class Escapes:
         if named.count(".") > named.startswith("torch.") and _is_handed_on(op):
             dotted = named
         is_known = dotted in _KNOWN or _builds(dotted)
+        # A loss keeps the very tensor that it is given as its `weight`.
+        is_known = is_known and not (dotted.endswith("Loss") and _is_given_more(op))
         is_known = is_known or dotted.startswith(_PLAIN_LIBRARIES)
         return bool(dotted and not is_known and not program.operation(op)) or op.name == "grad_fn"
 
@@ -416,6 +418,11 @@ def _builds(dotted: str) -> bool:
     namespace, _, name = dotted.rpartition(".")
     is_ours = namespace in ("torch.nn", "torch.optim", "torch.optim.lr_scheduler")
     return is_ours and name[0].isupper() and name != "Parameter"
+
+
+def _is_given_more(call: Op) -> bool:
+    """Whether it has an argument that is no constant."""
+    return any(each.kind is not Kind.CONSTANT for each in call.inputs[1:])
 
 
 def _is_handed_on(op: Op) -> bool:

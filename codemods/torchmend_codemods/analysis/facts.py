@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.construction import Construction
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.holders import Holders
+from torchmend_codemods.analysis.hooks import Hooks
 from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.liveness import Liveness
@@ -45,6 +46,7 @@ class Analysis:
         self.effects = Effects(program, places, gradients, backward)
         self.liveness = Liveness(program, places, gradients, backward, self.effects)
         self.views = Views(program, places, gradients)
+        self.hooks = Hooks(program, gradients, self.views)
         self.dtypes = Agreement(program, places, "dtype")
         self.devices = Agreement(program, places, "device")
         self.layouts = Layouts(program, self.dtypes.sources)

@@ -78,8 +78,15 @@ class Feature(Enum):
         r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)|setattr\(.*["']reduc""",
     )
     ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
-    FUNCTION_MODES = ("", "TorchFunctionMode", r"class \w+\([\w.]*TorchFunctionMode")
+    # A mode that can tell a tensor from its `data`.
+    FUNCTION_MODES = (
+        "",
+        "TorchFunctionMode",
+        r"TorchFunctionMode\):(?:(?!\n\S)[\s\S])*(?:Parameter|requires_grad|attr\(|\bid\()",
+    )
     PARAMETER_SUBCLASSES = ("", "Parameter", r"class \w+\((?:[\w.]+, *)*[\w.]*\bParameter\b")
+    # A layer takes anything else for a parameter only once that is gone.
+    REMOVED_PARAMETERS = ("delattr _parameters", "del", r"\bdel [\w.]+\.(?:weight|bias)\b")
     GRADIENT_DTYPES = ("grad_dtype",)
     REGISTRATION_HOOKS = (
         "register_module_module_registration_hook register_module_parameter_registration_hook "

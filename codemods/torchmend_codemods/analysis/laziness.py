@@ -12,6 +12,7 @@ from torchmend_codemods.analysis.gradients import STORES
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, is_sliced
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, is_open
 
 LISTING = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | torch_ops.MODULE_LISTS
@@ -30,6 +31,22 @@ FALLBACKS = ("__getattr__", "__getattribute__")
 class Laziness:
     def __init__(self, program: Program) -> None:
         self._program = program
+        self._cached = Search(self._step_to_cache)
+
+    def may_run_cached(self, op: Op) -> bool:
+        """Whether it, or a call that leads to it, stands under `parametrize.cached()`."""
+        return bool(self._cached.nearest(op))
+
+    def _step_to_cache(self, op: Op) -> tuple[bool | None, list[Op]]:
+        program = self._program
+        managers = filter(None, op.contexts)
+        entered = [op.function, *(call.function for m in managers for call in program.callees(m))]
+        is_spelled = any(
+            ".cached()" in each.module.text[slice(*each.extent)] for each in entered if each.outer
+        )
+        if is_spelled or any(each and each.method == "cached" for each in op.contexts):
+            return True, []
+        return None, [call.op for call in program.graph.callers(op.function).calls]
 
     def runs_when_iterated(self, iterable: Op, statement: ast.AST) -> bool:
         """False only where all that it may be is in sight, and holds its items already."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.ir import Function, Kind, Op
 from torchmend_codemods.analysis.memo import memo
@@ -12,7 +14,8 @@ from torchmend_codemods.analysis.torch_ops import TABLE, Operation
 _NAMESPACES = torch_ops.words("torch torch.Tensor torch.nn.functional torch.functional")
 _OTHER_NAMESPACES = torch_ops.words("torch.linalg torch.fft torch.special torch.sparse")
 _ENABLING = ("enable_grad", "set_grad_enabled")
-_MODES = ("no_grad", "inference_mode", *_ENABLING)
+_OFF = ("no_grad", "inference_mode")
+_MODES = (*_OFF, *_ENABLING)
 _NO_KEYWORDS: dict[str, Op] = {}
 
 
@@ -65,13 +68,19 @@ class Operations:
             if manager is None:
                 return ""
             if mode := self._mode(manager):
-                return "" if self._switches(op.function) else mode
-            if self._may_enable(manager):
-                return ""
+                return "" if self.switches(op.function) else mode
         return self._decorated(op.function)
 
+    def certain_mode(self, op: Op) -> str:
+        """Like `grad_mode`, but empty where an unknown context manager further in may undo it."""
+        inner = takewhile(lambda each: each and not self._mode(each), reversed(op.contexts))
+        return "" if any(map(self._may_enable, filter(None, inner))) else self.grad_mode(op)
+
+    def is_surely_off(self, op: Op) -> bool:
+        return self.certain_mode(op) in _OFF
+
     def is_grad_off(self, op: Op) -> bool:
-        return self.grad_mode(op) in ("no_grad", "inference_mode")
+        return self.grad_mode(op) in _OFF
 
     @memo
     def _may_enable(self, manager: Op) -> bool:
@@ -98,10 +107,10 @@ class Operations:
     @memo
     def _decorated(self, function: Function) -> str:
         modes = [mode for op in function.decorators if (mode := self._mode(op))]
-        return modes[-1] if modes and not self._switches(function) else ""
+        return modes[-1] if modes and not self.switches(function) else ""
 
     @memo
-    def _switches(self, function: Function) -> bool:
+    def switches(self, function: Function) -> bool:
         """Whether a statement, not a block, sets the mode."""
         switches = function.body.named.get("set_grad_enabled", ())
         return any(not call.users for op in switches for call in op.calls())

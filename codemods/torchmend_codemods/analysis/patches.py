@@ -11,7 +11,7 @@ from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
-from torchmend_codemods.analysis.values import Method, is_open
+from torchmend_codemods.analysis.values import Is, Method, is_open
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor),")
 _WRAPPING = (
@@ -38,7 +38,10 @@ class Patches:
             return True
         namespace, _, name = program.symbols.callee(call).rpartition(".")
         if namespace:
-            return namespace in self._namespaces(name) or program.symbols.may_be_own(call.args[0])
+            # An imported name can also be replaced in the module that imports it.
+            homes = (namespace, *[""] * (not call.method))
+            is_replaced = not self._namespaces(name).isdisjoint(homes)
+            return is_replaced or program.symbols.may_be_own(call.args[0])
         return bool(call.method) and not self._namespaces(call.method).isdisjoint((_TENSOR, ""))
 
     def may_override(self, receiver: Op, member: str) -> bool:
@@ -51,6 +54,8 @@ class Patches:
         if any(map(program.classes.is_tensor, classes)):
             return True
         is_field = made.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(made.args[0])
+        if is_field and not program.features.has(Feature.REMOVED_PARAMETERS):
+            is_field = Is.UNKNOWN in program.known(made.args[0])
         return is_field or is_open(program.known(receiver))
 
     @memo

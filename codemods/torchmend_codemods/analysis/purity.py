@@ -228,7 +228,11 @@ class Purity:
                 # A property that forwards the name is judged where it is read.
                 is_forwarded = op.function.name == op.name and op.function.has_decorator("property")
                 if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):
-                    return False
+                    is_site = bool(op.users) and op.users[0].name == "data"
+                    # Nobody assigns to the storage of a weight that is computed anew.
+                    is_assigned = is_site and op.users[0].kind is Kind.STORE_ATTRIBUTE
+                    if not is_site or (not is_assigned and self._laziness.may_run_cached(op)):
+                        return False
             is_field = op.name not in _OF_TENSORS and not any(op.calls())
             is_field = is_field and not program.symbols.dotted(op)
             if is_field and (self._laziness.may_cache(op, FALLBACKS) or self._is_described(op)):

@@ -18,6 +18,7 @@ from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Val
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
 _MADE = re.compile(r"""(?: =|["'],) ([\w.]+)(\()?""")
+_FRAMEWORKS = torch_ops.words("chainer paddle mindspore mxnet jittor megengine oneflow tinygrad")
 _MEMBERS = torch_ops.words(
     "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "
     "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
@@ -61,6 +62,8 @@ class Receivers:
         has_tensors = not value.isdisjoint(TENSORS)
         if self._has_own_data(value):
             return Receiver.MIXED if has_tensors else Receiver.OTHER
+        if self._is_for_other_framework(op.function.module):
+            return Receiver.UNKNOWN if has_tensors or is_open(value) else Receiver.OTHER
         if has_tensors:
             return Receiver.TENSOR
         if not is_open(value):
@@ -70,6 +73,13 @@ class Receivers:
         is_named = is_named or names.suggests_tensor(names.name_of(op))
         is_named = is_named and bool(program.project.mentioning("torch")) and not self._is_alien(op)
         return Receiver.TENSOR if is_named or self._is_used_as_tensor(op) else Receiver.UNKNOWN
+
+    @memo
+    def _is_for_other_framework(self, file: Module) -> bool:
+        """Whether it imports one whose tensors have the same members, and not torch."""
+        imported = (op.name for op in file.top.body.ops if op.kind is Kind.IMPORT)
+        packages = {name.partition(".")[0] for name in imported}
+        return "torch" not in packages and not packages.isdisjoint(_FRAMEWORKS)
 
     def may_be_indexed_record(self, op: Op, index: Op) -> bool:
         """Whether only a name speaks for a tensor, and something else could take `x[i] = v`."""

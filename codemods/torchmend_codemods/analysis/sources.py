@@ -308,15 +308,14 @@ class Sources:
         return [each.args[0] for call in callees for each in call.function.body.exits if each.args]
 
     def may_be_integer(self, made: Op) -> bool:
-        """Whether it is `torch.tensor(data)`, and nothing shows a float among the data."""
+        """Whether it is `torch.tensor(data)` or `torch.full`, and the data show no float."""
         operation = self._program.operation(made)
         if operation and operation.name in torch_ops.WRAPPERS and operation.subject:
             flag = made.argument(1, "requires_grad")
             is_frozen = operation.name != "Parameter" or (flag and flag.literal is not True)
             return bool(is_frozen) and self.may_be_integer(identity(operation.subject))
-        if not operation or operation.name not in ("tensor", "as_tensor") or len(made.inputs) != 2:
-            return False
-        return not self._has_float(made.inputs[1], frozenset())
+        count = {"tensor": 1, "as_tensor": 1, "full": 2}.get(operation.name) if operation else None
+        return len(made.inputs[1:]) == count and not self._has_float(made.inputs[-1], frozenset())
 
     def _has_float(self, data: Op, seen: frozenset[Op]) -> bool:
         program = self._program

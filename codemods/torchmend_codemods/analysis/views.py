@@ -297,19 +297,19 @@ class Views:
         hooks = self._program.callbacks(self._program.method_calls("register_forward_hook"))
         return [op for each in hooks for op in list(each.body.parameters.values())[-1:]]
 
-    def is_asked_for(self, view: Op) -> bool:
-        """Whether `autograd.grad` differentiates by it. A write gives it a new node."""
+    def askers(self, view: Op) -> Iterator[Op]:
+        """Each `autograd.grad` that differentiates by it. A write gives it a new node."""
         program, holders = self._program, [view]
         for holder in holders if program.features.has(Feature.ASKED_GRADIENTS) else ():
             for user, used in uses(holder):
                 if self._gradients.is_backward(user) and used is user.argument(1, "inputs"):
-                    return True
+                    yield user
                 onward = [each for call in program.callees(user) for each in call.parameters(used)]
-                onward += [user] * (user.kind is Kind.COLLECT)
+                is_joined = user.name == "add" and Is.CONTAINER in program.local_value(user)
+                onward += [user] * (user.kind is Kind.COLLECT or is_joined)
                 if user.kind in STORES and user.stored is used:
                     onward += [user, *program.graph.readers(user)]
                 holders += [each for each in onward if each not in holders]
-        return False
 
     def in_callers(self, target: Op, is_repointed: bool) -> Op | None:
         """A caller's view that objects. Any does to `set_`; to a write, a brittle or hooked one."""

@@ -71,7 +71,7 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         return True
     if obstacles.runs_under(facts, site, *Context) and not _is_eager_merge(facts, site):
         return False
-    is_off = program.operations.is_grad_off(site.op)
+    is_off = program.operations.is_surely_off(site.op)
     return is_off or facts.analysis.purity.allows_no_grad(site.statement, site.op.function)
 
 

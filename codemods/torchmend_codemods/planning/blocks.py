@@ -12,7 +12,7 @@ from torchmend_codemods.edits import Edit, GradMode, Guard, Span
 
 def guard(facts: Facts, op: Op, mode: GradMode = "no_grad") -> list[Edit]:
     """Put the statement of `op` in that mode, unless it is in one that serves."""
-    current = facts.program.operations.grad_mode(op)
+    current = facts.program.operations.certain_mode(op)
     if current in (mode, "inference_mode"):
         return []
     return [Guard(facts.span(op.statement), mode, _parents(facts, op, mode))]

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, after, identity, outward
+from torchmend_codemods.analysis.ir import Kind, Op, after, identity, key, outward
 from torchmend_codemods.analysis.loops.aliases import Does
 from torchmend_codemods.analysis.loops.allocations import is_integer
-from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, is_tensor
+from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, Write, is_tensor
 from torchmend_codemods.analysis.loops.order import jumps
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Stack
@@ -69,17 +69,23 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         detail = f"a value of {name} that goes unused would get no gradient, in place of zeros"
         return Obstacle(Cause.UNEVEN_SLOTS, detail)
     for write in fill.writes:
-        if user := loops.backprop.needs_own_gradient(write.value):
+        if user := _needs_own_gradient(facts, fill, write):
             detail = f"{place(user)} may change, view or keep a gradient that `stack` would share"
-            return Obstacle(Cause.SHARED_GRADIENT, detail)
-        value = identity(write.value)
-        holders = (value, identity(value.args[0])) if value.kind in _PICKING else (value,)
-        if write.slot.dim and any(map(facts.analysis.views.is_asked_for, holders)):
-            detail = f"`autograd.grad` would give a strided gradient for a value of {name}"
             return Obstacle(Cause.SHARED_GRADIENT, detail)
     if loops.evidence.is_traced(fill.function):
         return Obstacle(Cause.TRACED_LOOP, "`jit.trace` would fix the number of slots")
     return None
+
+
+def _needs_own_gradient(facts: Facts, fill: Fill, write: Write) -> Op | None:
+    value = identity(write.value)
+    for holder in (value, identity(value.args[0])) if value.kind in _PICKING else (value,):
+        for asker in facts.analysis.views.askers(holder):
+            if asker.function is not fill.function or asker.index not in fill.region:
+                return asker
+    reads = (op for op in fill.function.body.ops if key(op) == key(value) for _ in op.users)
+    is_single = write not in fill.looped and not fill.reads and len(list(reads)) == 1
+    return facts.analysis.loops.backprop.needs_own_gradient(write.value, is_single)
 
 
 def _may_drop_a_graph(facts: Facts, fill: Fill) -> bool:
@@ -131,6 +137,8 @@ def _is_plain_access(facts: Facts, fill: Fill, slot: Slot) -> bool:
     if not all(m and callee(m).endswith(("autocast", "record_function")) for m in managers):
         return False
     if any(each.name.endswith("set_grad_enabled") for each in fill.ops):
+        return False
+    if any(map(facts.program.operations.switches, facts.analysis.loops.sizes.helpers(fill.ops))):
         return False
     names = [node for node in ast.walk(op.statement) if isinstance(node, ast.Name)]
     stored = {each.id for each in names if isinstance(each.ctx, ast.Store)}

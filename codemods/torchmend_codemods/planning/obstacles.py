@@ -122,10 +122,10 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     target = site.receiver
     nearby = (*views.chain(target), *views.used_across(site.top, target), *views.kept(target))
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
-    if any(map(views.is_hooked, (view or target, *nearby))):
+    if any(map(views.is_hooked, (view or target, *nearby))) or analysis.hooks.watch_view_of(target):
         detail = f"a write to {name} that autograd sees drops the hook of any view of it"
         return Obstacle(Cause.WATCHED_VIEW, detail)
-    if asked := next(filter(views.is_asked_for, nearby), None):
+    if asked := next((each for each in nearby if any(views.askers(each))), None):
         detail = f"the view from {place(asked)} gets no gradient once {name} is written"
         return Obstacle(Cause.WATCHED_VIEW, detail)
     if view:

@@ -23,7 +23,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     for site in facts.sites(Form.WRITE):
         is_direct = site.is_point_of_statement and assignments.can_write_directly(facts, site)
         guard = blocks.guard(facts, site.op) if is_direct and _needs_block(facts, site) else []
-        is_off = bool(guard) or facts.program.operations.is_grad_off(site.op)
+        is_off = bool(guard) or facts.program.operations.is_surely_off(site.op)
         plan = reads.operands(facts, site, is_direct and is_off)
         found = [obstacles.of_receiver(facts, site), obstacles.of_write(facts, site)]
         if site.top.users and not site.is_point_of_statement:

@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchmend_codemods.analysis import names
+from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
@@ -22,6 +22,7 @@ from torchmend_codemods.planning.fresh_tensors import is_fresh
 from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
 
+_BOOLEANS = torch_ops.COMPARISONS | {"test", "requires_grad", "training"}
 _MENTION = re.compile(r"Variable(?:\s*\(| as )")
 
 
@@ -157,10 +158,25 @@ def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
     if literal is True:
         return Replace(whole, template + ".requires_grad_()", (tensor,))
     if flag and literal is not False:
-        return Replace(whole, template + ".requires_grad_({1})", (tensor, facts.span(flag)))
+        given = "{1}" if _is_boolean(facts, call.keywords["requires_grad"]) else "bool({1})"
+        return Replace(whole, f"{template}.requires_grad_({given})", (tensor, facts.span(flag)))
     if (user := only_user(call)) and user.method == "detach":
         whole = facts.span(user.node)
     return Replace(whole, template, (tensor,))
+
+
+def _is_boolean(facts: Facts, flag: Op) -> bool:
+    """The wrapper takes 0 and 1 too, and `requires_grad_` does not."""
+    found = definitions(flag)
+    for op in found:
+        if op.kind is Kind.PARAMETER:
+            given = [*facts.program.graph.arguments(op), op.function.defaults.get(op.name)]
+            if not any(given):
+                return False
+            found += [e for each in given if each for e in definitions(each) if e not in found]
+        elif type(op.literal) is not bool and op.name not in _BOOLEANS:
+            return False
+    return True
 
 
 def _without_idle_pairs(facts: Facts, call: Op) -> list[Edit]:

@@ -6,7 +6,7 @@ whole gradient, which another branch may share. A *handler* is a custom backward
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import torch_ops
@@ -36,9 +36,12 @@ class Backprop:
         self._program, self._sizes, self._effects = program, sizes, effects
         self._places, self._evidence = places, evidence
 
-    def needs_own_gradient(self, value: Op) -> Op | None:
-        """Where a handler writes or views the value's gradient, or a leaf keeps it."""
-        program, pending, picked = self._program, [value], set[Op]()
+    def needs_own_gradient(self, value: Op, is_single: bool) -> Op | None:
+        """Where a handler writes or views the value's gradient, or a leaf keeps it.
+
+        `is_single` says that the value is used once, and not in every round.
+        """
+        program, pending, picked = self._program, [value], {value} if is_single else set[Op]()
         seen = {value}
         for op in pending:
             members = (use for use, _ in uses(op) if use.name == "register_hook")
@@ -47,12 +50,13 @@ class Backprop:
                 if found := self._write(handler) or self._view(handler):
                     return found
             # A leaf that only one round uses takes the gradient as it is. Others sum theirs.
-            if (op in picked or self._is_listed(op)) and self._is_leaf(op):
+            is_picked = op in picked or any(map(self._is_listed, _owners(op)))
+            if is_picked and self._is_leaf(op):
                 return op
             sources = self._sources(op)
             if sources is None and self._any_write:
                 return self._any_write
-            picked.update(sources or () if op in picked or self._is_listed(op) else ())
+            picked.update(sources or () if is_picked else ())
             pending += [each for each in sources or () if each not in seen]
             seen.update(sources or ())
         return None
@@ -61,7 +65,8 @@ class Backprop:
         """Whether it is an item of a container, and no row of a tensor."""
         is_item = op.kind in (Kind.ITEM, Kind.ELEMENT) and not is_sliced(op)
         held = passed(self._program, op.args[0]) if is_item else ()
-        return any(atom is Is.CONTAINER or isinstance(atom, Layer) for atom in held)
+        is_module = is_item and any(user.name in torch_ops.PARAMETER_NAMES for user in op.users)
+        return is_module or any(atom is Is.CONTAINER or isinstance(atom, Layer) for atom in held)
 
     def _is_leaf(self, op: Op) -> bool:
         flag = op.keywords.get("requires_grad")
@@ -137,3 +142,10 @@ class Backprop:
         return next(
             filter(None, map(self._write, (*methods, *self._program.callbacks(hooks)))), None
         )
+
+
+def _owners(op: Op) -> Iterator[Op]:
+    """The value, and each object that it is an attribute or a result of."""
+    yield op
+    while op.kind is Kind.ATTRIBUTE or (op.kind is Kind.CALL and not op.method):
+        yield (op := identity(op.args[0]))

@@ -292,6 +292,11 @@ class Sizes:
             found += {call.function for call in calls}.difference(found)
         return found
 
+    def helpers(self, ops: Iterable[Op]) -> list[Function]:
+        """All that the operations call, however far down."""
+        called = {call.function for op in ops for call in self._callees(op, True)}
+        return [each for function in called for each in self._with_helpers(function)]
+
     def _callees(self, op: Op, asks_callers: bool) -> list[Call]:
         found = self._program.callees(op)
         return found or (self._program.known_callees(op) if asks_callers and op.method else [])
