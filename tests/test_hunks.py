@@ -388,3 +388,113 @@ def test_an_index_into_a_sum_of_possible_scalars_stays_reported():
 
 def test_a_call_of_data_is_no_site():
     assert not migrate(f"{START}def convert(param):\n    return param.data().asnumpy()\n").findings
+
+
+def mend_and_compare(code):
+    after = mend(code)
+    assert_same(call_source(START + dedent(code)), call_source(START + after))
+    return after
+
+
+ABOVE_A_LOOP = {
+    "comments stay with the loop": (
+        "# Two rows only.\n    # noqa: B007",
+        "steps = []\n    # Two rows only.\n    # noqa: B007",
+    ),
+    "a comment that stands apart": ("# Rows.\n", "# Rows.\n\n    steps = []"),
+    "a comment beside a statement": ("w = w * 2  # Twice.", "w = w * 2  # Twice.\n    steps = []"),
+    "a string that ends like a comment": (
+        'text = """\n    # Rows."""',
+        'text = """\n    # Rows."""\n    steps = []',
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "after"), ABOVE_A_LOOP.values(), ids=ABOVE_A_LOOP)
+def test_a_list_beside_its_placeholder_starts_at_the_loop(before, after):
+    code = f"""
+def main():
+    w = torch.ones(3, requires_grad=True)
+    out = torch.zeros(4, 3)
+    {before}
+    for t in range(2):
+        out[t] = w * t
+    return out
+"""
+    assert f"out = torch.zeros(4, 3)\n    {after}\n    for t" in mend_and_compare(code)
+
+
+OPENINGS = {
+    "neighbours": ("out = torch.zeros(4, 3)\n    out[0] = w", "out = [w]"),
+    "a comment on the write": (
+        "out = torch.zeros(4, 3)\n    out[0] = w  # First.",
+        "out = [w]  # First.",
+    ),
+    "a comment on the allocation": (
+        "out = torch.zeros(4, 3)  # Rows.\n    out[0] = w",
+        "out = []  # Rows.\n    out.append(w)",
+    ),
+    "a comment between": (
+        "out = torch.zeros(4, 3)\n    # First.\n    out[0] = w",
+        "out = []\n    # First.\n    out.append(w)",
+    ),
+    "a statement between": (
+        "out = torch.zeros(4, 3)\n    w = w * 2\n    out[0] = w",
+        "out = []\n    w = w * 2\n    out.append(w)",
+    ),
+    "a semicolon before": (
+        "w = w * 2; out = torch.zeros(4, 3)\n    out[0] = w",
+        "w = w * 2\n    out = [w]",
+    ),
+    "a semicolon between": ("out = torch.zeros(4, 3); out[0] = w", "out = [w]"),
+    "a tuple": (
+        "w, out = w * 2, torch.zeros(4, 3)\n    out[0] = w",
+        "w, out = w * 2, []\n    out.append(w)",
+    ),
+    "two targets": (
+        "out = torch.zeros(4, 3)\n    out[0] = first = w",
+        "out = []\n    out_step = first = w\n    out.append(out_step)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "after"), OPENINGS.values(), ids=OPENINGS)
+def test_a_list_opens_with_its_first_item_only_if_nothing_is_lost(before, after):
+    code = f"""
+def main():
+    w = torch.ones(3, requires_grad=True)
+    {before}
+    for t in range(1, 4):
+        out[t] = w * t
+    return out
+"""
+    assert f"True)\n    {after}\n    for t" in mend_and_compare(code)
+
+
+def test_a_placeholder_that_stays_does_not_open_with_an_item():
+    code = """
+    def main():
+        w = torch.ones(3, requires_grad=True)
+        out = torch.zeros(4, 3)
+        out[3] = w
+        for t in reversed(range(2)):
+            out[t] = w * t
+        return out
+    """
+    assert "rows = list(out.unbind())" in lines_of(mend_and_compare(code))
+
+
+def test_a_list_that_saves_a_size_does_not_open_with_an_item():
+    code = """
+    def fill(w, n):
+        out = torch.zeros(4, n)
+        out[0] = w
+        for t in range(1, 4):
+            n = n + 1
+            out[t] = w * t
+        return out
+
+    def main():
+        return fill(torch.ones(1, requires_grad=True), 3)
+    """
+    assert "out = []\n    out_shape = (n,)\n" in mend_and_compare(code)
