@@ -287,7 +287,9 @@ class Liveness:
             return self._after_store(alias, user)
         if user.kind in _HOLDING:
             return [user] if user.kind is not Kind.ITEM or user.args[0] is alias else []
-        return [user] if self._gives_alias(user, alias) else []
+        given = (each for call in program.callees(user) for each in call.parameters(alias))
+        kept = [op for op in given if any(use.kind is Kind.STORE_ATTRIBUTE for use in op.users)]
+        return [user] * self._gives_alias(user, alias) + kept
 
     def _gives_alias(self, op: Op, alias: Op) -> bool:
         if op.name == "data" or (op.kind is Kind.CALL and op.args[0].name in ("numpy", "deepcopy")):

@@ -530,7 +530,8 @@ class Types:
 
 
 _INTERCEPTING = torch_ops.words(
-    "__torch_function__ __torch_dispatch__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__"
+    "__torch_function__ __torch_dispatch__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__ "
+    "data detach"
 )
 _SHARDING = torch_ops.words("fully_shard parallelize_module distribute_module")
 _LISTS: dict[str, Atom] = {

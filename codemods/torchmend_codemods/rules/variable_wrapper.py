@@ -110,6 +110,8 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
         identity(tensor).method == "get" and len(identity(tensor).inputs) == 2
     ):
         return True
+    if any(op.literal is None for op in definitions(tensor)):
+        return True
     return tensor.kind is Kind.PARAMETER and Is.NONE in program.value(tensor)
 
 
