@@ -22,6 +22,7 @@ _DATA_FIELD = re.compile(
     r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']|__getattr__ ="""
 )
 _ON_VARIABLE = re.compile(r"    class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
+_DELEGATING = re.compile(r"getattr\(self\._?data,")
 # Any decorator may make a property of a method that takes only `self`.
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
 _PROPERTY_CALL = re.compile(r" = [\w.]*property\(")
@@ -226,7 +227,18 @@ class Classes:
                 for op in file.named(name):
                     if op.kind is Kind.DEFINE and op.function.is_class:
                         found.append(op.function)
-        return [cls for cls in found if self.has_data(cls)]
+        return [*(cls for cls in found if self.has_data(cls)), *self.proxies]
+
+    @cached_property
+    def proxies(self) -> list[Function]:
+        """The classes that have a `data` of their own, and take every other member from that."""
+        found = (
+            each.owner
+            for file in self._project.mentioning("__getattr__")
+            for each in file.functions_at(m.start() for m in _DELEGATING.finditer(file.text))
+            if each.name == "__getattr__"
+        )
+        return [cls for cls in found if cls and self.has_data(cls)]
 
     @memo
     def with_property(self, name: str) -> list[Function]:

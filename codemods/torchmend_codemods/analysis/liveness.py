@@ -29,7 +29,7 @@ from torchmend_codemods.analysis.symbols import position
 from torchmend_codemods.analysis.values import TENSORS, Is
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM))
-_VERSION = re.compile(r"(?<!self)\._version\b(?! import)")
+_VERSION = re.compile(r"""(?<!self)\._version\b(?! import)|getattr\(\w+, ["']_version""")
 _GIVEN = frozenset((Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
 
 
@@ -111,8 +111,10 @@ class Liveness:
         # A closure is used where it is made, and a method where its object is.
         makers: Sequence[Function | None]
         makers = self._program.classes.methods(cls, "__init__") if cls else [reader.outer]
-        callers = (self._program.graph.callers(each, False) for each in (reader, *makers) if each)
-        users = {call.op.function for each in callers for call in each.calls}
+        users = [each for each in (reader, *makers) if each]
+        for user in users:
+            calls = self._program.graph.callers(user, False).calls * (user.module is reader.module)
+            users += dict.fromkeys(c.op.function for c in calls if c.op.function not in users)
         return any(op.function in users for op in self._backward.leading_to(writer))
 
     @cached_property
@@ -147,7 +149,7 @@ class Liveness:
         if saver := self._pending(at, place, is_early):
             return Conflict(Why.PENDING, at, saver), []
         function, outer = at.function, places.outside(place, at.function)
-        if not outer and (given := self._yielded(at, place)):
+        if not (outer and function.decorators) and (given := self._yielded(at, place)):
             return Conflict(Why.PENDING, at, given), []
         if not outer or function.outer is None or function.is_class:
             return None, []
@@ -173,7 +175,7 @@ class Liveness:
         return Conflict(Why.REPEATED, at) if self._saves_any(function, outer) else None, []
 
     def _yielded(self, write: Op, place: Place) -> Op | None:
-        """Where a generator has handed out its own tensor, to code that may have saved it."""
+        """Where a generator has handed out the tensor, to code that may have saved it."""
         yields = (op for op in write.function.body.exits if op.kind is Kind.YIELD and op.args)
         for op in yields:
             if overlap(self._places.of(op.args[0]), [place]):

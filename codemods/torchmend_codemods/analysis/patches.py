@@ -14,7 +14,9 @@ from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import Is, Method, is_open
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor),")
+_MIXED_IN = "Parameter), {"  # As in `type(name, (Mixin, nn.Parameter), {})`.
 _WRAPPING = (
+    _MIXED_IN,
     "self.data =",
     "\n    data: ",
     "def data(",
@@ -49,9 +51,10 @@ class Patches:
         `data` has another: a record, or a subclass of a tensor."""
         program, made = self._program, identity(receiver)
         classes = [each for each in self._wrappers(member) if program.classes.defines(each, member)]
+        classes += program.classes.proxies
         if not classes or made.name == "grad" or program.symbols.callee(made).startswith("torch."):
             return False
-        if any(map(program.classes.is_tensor, classes)):
+        if not all(map(program.classes.has_data, classes)):
             return True
         is_field = made.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(made.args[0])
         if is_field and not program.features.has(Feature.REMOVED_PARAMETERS):
@@ -68,7 +71,11 @@ class Patches:
             for each in file.functions_at(m.end() - 1 for m in defining.finditer(file.text))
         )
         found = (each for each in around if each.is_class)
-        return [each for each in found if classes.is_tensor(each) or classes.has_data(each)]
+        return [
+            each
+            for each in found
+            if classes.is_tensor(each) or classes.has_data(each) or _MIXED_IN in each.module.text
+        ]
 
     @cached_property
     def _wrapping_files(self) -> list[Module]:

@@ -333,6 +333,8 @@ class Sources:
     def _is_given_integer(self, data: Op) -> bool:
         """Whether it is an argument, or a list of one, that some caller spells as an integer."""
         data = data.args[0] if data.kind is Kind.COLLECT and len(data.args) == 1 else data
+        if self._program.symbols.callee(data) in ("min", "max"):  # A floor may be an integer.
+            return not all(self._has_float(each, frozenset()) for each in data.args[1:])
         given = self._program.graph.arguments(data) if data.kind is Kind.PARAMETER else ()
         passed = (
             op.args[0].args if op.kind is Kind.ELEMENT else [op] for op in filter(None, given)

@@ -163,7 +163,7 @@ class Operation(NamedTuple):
         """The operands whose values it changes."""
         found = [self.subject] if self.writes else []
         if self.name.startswith("embedding"):
-            limits = [self.keywords.get("max_norm"), *self.operands[3:4]]
+            limits = [*map(self.keywords.get, ("max_norm", "**")), *self.operands[3:4]]
             if any(limit and limit.literal is not None for limit in limits):
                 found += [*self.operands[1:2], self.keywords.get("weight")]
         return [op for op in (*found, self.keywords.get("out")) if op]

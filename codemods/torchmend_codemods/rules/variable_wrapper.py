@@ -106,7 +106,7 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
         optional = re.compile(rf"namedtuple\(.*\b{re.escape(name)}\b.*defaults=.*None")
         if any(optional.search(file.text) for file in program.project.mentioning("namedtuple")):
             return True
-    if (tensor.kind is Kind.ATTRIBUTE and name == "grad") or (
+    if Is.GRADIENT in program.local_value(tensor) or (
         identity(tensor).method == "get" and len(identity(tensor).inputs) == 2
     ):
         return True
@@ -153,8 +153,9 @@ def _is_read_off_a_module(facts: Facts, name: str) -> bool:
 
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
     literal = getattr(flag, "value", ...) if flag else False
-    # A view refuses `detach_()`, as it refuses to be a leaf that requires grad.
-    as_leaf = literal is not False or bool(facts.program.project.mentioning("detach_"))
+    # A view refuses `detach_()`, and one that is kept may be written in another grad mode.
+    is_kept = any(user.kind is Kind.STORE_ATTRIBUTE for user in call.users)
+    as_leaf = literal is not False or is_kept or bool(facts.program.project.mentioning("detach_"))
     template = "{0}" if is_fresh(facts, call.args[1], call, as_leaf) else "{0}.detach()"
     tensor, whole = facts.span(call.node.args[0]), facts.span(call.node)
     if literal is True:

@@ -197,7 +197,7 @@ def _has_run(binding: Binding, place: Place) -> bool:
     if own.span.start > place.span.start and (binding.scope or not is_deferred):
         return False
     tests = [outer.node.test for outer in own.outward() if isinstance(outer.node, ast.If)]
-    if any("TYPE_CHECKING" in ast.unparse(test) for test in tests):
+    if any(re.search("TYPE_CHECKING|MYPY|^False$", ast.unparse(test)) for test in tests):
         return False
     if any(outer.block is own.block for outer in place.outward()):
         return True

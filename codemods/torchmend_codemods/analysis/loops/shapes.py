@@ -294,7 +294,12 @@ class Shapes:
         if "e" in operation.letters and name not in ("max", "min", "equal", "frexp"):
             if name != "where" or len(operands) == 3:
                 return _broadcast([self.of(each, frame) for each in operation.inputs])
-        if (name in torch_ops.REDUCTIONS and len(operation.inputs) == 1) or name == "dot":
+        is_averaged = name.endswith(("_loss", "cross_entropy")) and len(operation.inputs) == 2
+        if (
+            (name in torch_ops.REDUCTIONS and len(operation.inputs) == 1)
+            or name == "dot"
+            or is_averaged
+        ):
             return Shape((), True)
         first = self.of(operands[0], frame)
         if name in _UNCHANGED:
