@@ -5,11 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from enum import IntEnum, auto
+from functools import cached_property
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.callgraph import COMMON_METHODS
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import ANY, Function, Key, Kind, Op, identity, key, uses
+from torchmend_codemods.analysis.ir import (
+    ANY,
+    Function,
+    Key,
+    Kind,
+    Op,
+    definitions,
+    identity,
+    key,
+    uses,
+)
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
@@ -59,6 +70,9 @@ class Receivers:
         if member.kind is Kind.ATTRIBUTE and member.name in torch_ops.PARAMETER_NAMES:
             if is_open(program.value(member.args[0])):
                 value |= self._records_stored_as(member.name)
+            value |= self._records_put_for_parameters
+        if self._may_be_packed_in_hook(op):
+            value |= {Is.PACKED}
         has_tensors = not value.isdisjoint(TENSORS)
         if self._has_own_data(value):
             return Receiver.MIXED if has_tensors else Receiver.OTHER
@@ -188,6 +202,30 @@ class Receivers:
             found += [op for op in file.named(name, likely) if op.kind is Kind.STORE_ATTRIBUTE]
         values = (program.local_value(store.args[1]) for store in found)
         return frozenset().union(*filter(self._has_own_data, values))
+
+    @cached_property
+    def _records_put_for_parameters(self) -> Value:
+        """What has a `data` of its own, and is set on a layer where a parameter was deleted."""
+        program, found = self._program, list[Value]()
+        for file in program.project.mentioning("delattr"):
+            if file.has("setattr(") and (file.has('"weight"') or file.has("'weight'")):
+                for function in file.functions_at(file.offsets("delattr")):
+                    ops = (
+                        function.body.named.get(ANY, ()) if "delattr" in function.body.named else ()
+                    )
+                    stores = (op for op in ops if op.kind is Kind.STORE_ATTRIBUTE)
+                    found += [program.local_value(op.stored) for op in stores]
+        return frozenset().union(*filter(self._has_own_data, found))
+
+    def _may_be_packed_in_hook(self, op: Op) -> bool:
+        """Whether it is the first input or output of a hooked layer, in a project that packs."""
+        program = self._program
+        firsts = (each for each in definitions(op) if each.kind is Kind.ITEM and each.name == "0")
+        given = any(e.kind is Kind.PARAMETER for each in firsts for e in definitions(each.args[0]))
+        if not given or not program.features.has(Feature.PACKING):
+            return False
+        words = ("register_forward_hook", "register_forward_pre_hook")
+        return any(op.function in program.callbacks(program.method_calls(each)) for each in words)
 
     def _may_be_record(self, file: Module, stored: re.Match[str]) -> bool:
         """Whether the text builds one in the store, or for the variable that is stored."""
