@@ -289,7 +289,8 @@ class Liveness:
             return self._after_store(alias, user)
         if user.kind in _HOLDING:
             return [user] if user.kind is not Kind.ITEM or user.args[0] is alias else []
-        given = (each for call in program.callees(user) for each in call.parameters(alias))
+        calls = program.callees(user) if self._gradients.is_tensor(alias) else ()
+        given = (each for call in calls for each in call.parameters(alias))
         kept = [op for op in given if any(use.kind is Kind.STORE_ATTRIBUTE for use in op.users)]
         return [user] * self._gives_alias(user, alias) + kept
 
