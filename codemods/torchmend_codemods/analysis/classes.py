@@ -21,7 +21,7 @@ _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
 _DATA_FIELD = re.compile(
     r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']|__getattr__ ="""
 )
-_ON_VARIABLE = re.compile(r"    class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
+_ON_VARIABLE = re.compile(r"[ \t]class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
 _DELEGATING = re.compile(r"getattr\(self\._?data,")
 # Any decorator may make a property of a method that takes only `self`.
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")

@@ -18,7 +18,7 @@ _MIXED_IN = "Parameter), {"  # As in `type(name, (Mixin, nn.Parameter), {})`.
 _WRAPPING = (
     _MIXED_IN,
     "self.data =",
-    "\n    data: ",
+    *(f"\n{indent}data: " for indent in ("    ", "  ", "\t")),
     "def data(",
     "Parameter):",
     "(Tensor):",
@@ -64,7 +64,7 @@ class Patches:
     @memo
     def _wrappers(self, member: str) -> list[Function]:
         classes = self._program.classes
-        defining = re.compile(rf"(?:def |self\.|\n    ){member}(?:\(|: | = )")
+        defining = re.compile(rf"(?:def |self\.|\n[ \t]+){member}(?:\(|: | = )")
         around = (
             each
             for file in self._wrapping_files
@@ -86,7 +86,7 @@ class Patches:
     def _namespaces(self, name: str) -> set[str]:
         """Those in which a function of that name is stored; "" stands for a single object."""
         program, spelled = self._program, f".{name} = "
-        pattern = re.compile(rf"\.{name}(?<!self\.{name}) = (?:lambda|\w+\n|[\w.]+\()")
+        pattern = re.compile(rf"\.{name}(?<!self\.{name}) = (?:lambda|\w+\s|[\w.]+\()")
         files = (file for file in program.project.mentioning(name) if spelled in file.text)
         stores = [*(op for file in files for op in _stores(file, pattern)), *self._by_string]
         return {
