@@ -103,8 +103,9 @@ class Recording:
             self.ledger.mark(sites, *self._signs(tensor, other if is_assignment else None))
             if self._aliases is None:
                 self.ledger.mark(sites, "graph-unsettled")
-            elif tensor.is_inference():
-                pass  # It has no version counter, and no graph can save it.
+            elif tensor.is_inference() or not self._aliases.graphs.internals.counter(tensor):
+                # It has no version counter, even after it was assigned an ordinary storage.
+                self.ledger.mark(sites, "inference")
             elif is_assignment:
                 self._aliases.assigned(sites, tensor)
             else:
