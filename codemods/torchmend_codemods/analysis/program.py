@@ -114,6 +114,11 @@ class Program:
             if isinstance(function, Function) and not function.is_class:
                 yield function
 
+    @memo
+    def hooks(self, registration: str) -> list[Function]:
+        """The functions that any call of a method of that name is given."""
+        return list(self.callbacks(self.method_calls(registration)))
+
     def method_calls(self, name: str) -> Iterator[Op]:
         members = (op for file in self.project.mentioning(name) for op in file.named(name))
         return (call for op in members for call in op.calls() if call.method)

@@ -225,7 +225,7 @@ class Receivers:
         if not given or not program.features.has(Feature.PACKING):
             return False
         words = ("register_forward_hook", "register_forward_pre_hook")
-        return any(op.function in program.callbacks(program.method_calls(each)) for each in words)
+        return any(op.function in program.hooks(each) for each in words)
 
     def _may_be_record(self, file: Module, stored: re.Match[str]) -> bool:
         """Whether the text builds one in the store, or for the variable that is stored."""

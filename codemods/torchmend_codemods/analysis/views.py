@@ -294,7 +294,7 @@ class Views:
     @cached_property
     def _hooked_outputs(self) -> list[Op]:
         """The parameters in which forward hooks get the result of some layer."""
-        hooks = self._program.callbacks(self._program.method_calls("register_forward_hook"))
+        hooks = self._program.hooks("register_forward_hook")
         return [op for each in hooks for op in list(each.body.parameters.values())[-1:]]
 
     def askers(self, view: Op) -> Iterator[Op]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Op, outward
+from torchmend_codemods.analysis.ir import Function, Op, outward
 from torchmend_codemods.analysis.liveness import Conflict, Why
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import Is
@@ -59,13 +59,17 @@ def weigh(facts: Facts, site: Site, found: Iterable[Obstacle | None]) -> Obstacl
 
 def runs_under(facts: Facts, site: Site, *wanted: Context) -> bool:
     """Whether torch may run the site in one of these contexts."""
+    return may_run_in(facts, site.op.function, *wanted)
+
+
+def may_run_in(facts: Facts, function: Function, *wanted: Context) -> bool:
     program = facts.program
     possible = [
         each for each in wanted if each not in _FEATURES or program.features.has(_FEATURES[each])
     ]
     if not possible:
         return False
-    return program.graph.runs_in(site.op.function, frozenset({Context.FORWARD, *possible}))
+    return program.graph.runs_in(function, frozenset({Context.FORWARD, *possible}))
 
 
 def of_receiver(facts: Facts, site: Site) -> Obstacle | None:

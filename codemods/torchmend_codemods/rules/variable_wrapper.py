@@ -59,12 +59,14 @@ def _finding(facts: Facts, call: Op) -> Finding:
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns a subclass into a plain tensor")
     elif _may_be_none(facts, call.args[1]):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns None into an empty tensor")
-    elif "requires_grad" in flags and _is_transformed(facts, call):
+    elif "requires_grad" in flags and obstacles.may_run_in(
+        facts, call.function, Context.FUNCTIONAL
+    ):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "torch.func refuses requires_grad_()")
     else:
         edits.append(_unwrapped(facts, call, flags.get("requires_grad")))
         edits += _without_idle_pairs(facts, call)
-        edits += [KeepImport(name) for name in _exported(facts)]
+        edits += facts.once(_kept_imports)
     volatile = call.keywords.get("volatile")
     if (
         volatile
@@ -115,11 +117,8 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
     return tensor.kind is Kind.PARAMETER and Is.NONE in program.value(tensor)
 
 
-def _is_transformed(facts: Facts, call: Op) -> bool:
-    program = facts.program
-    return program.features.has(Feature.FUNCTION_TRANSFORMS) and program.graph.runs_in(
-        call.function, frozenset({Context.FORWARD, Context.FUNCTIONAL})
-    )
+def _kept_imports(facts: Facts) -> list[KeepImport]:
+    return [KeepImport(name) for name in _exported(facts)]
 
 
 def _exported(facts: Facts) -> Iterator[str]:
