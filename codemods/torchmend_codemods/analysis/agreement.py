@@ -23,7 +23,7 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import DEFAULT, Axis, Role, Source, Sources
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only
+from torchmend_codemods.analysis.values import TENSORS, Is, classes_in, is_only
 
 _ODD = frozenset({Is.FOREIGN, Is.INTEGER, Is.COMPLEX, Is.ARRAY})
 _INTEGER = Source(Role.IS, fixed="long")
@@ -72,7 +72,7 @@ class Agreement:
     def _is_floating(self, target: Op) -> bool:
         program, field = self._program, identity(target)
         owners = program.known(field.args[0]) if field.kind is Kind.ATTRIBUTE else ()
-        classes = (atom.cls for atom in owners if isinstance(atom, Instance))
+        classes = classes_in(owners)
         stores = (store for cls in classes for store in program.classes.stores(cls, field.name))
         made = (store.stored for store in stores if store.function.name == "__init__")
         if any(self.sources.may_be_integer(op) or _INTEGER in self.sources.of(op) for op in made):

@@ -18,7 +18,15 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
-from torchmend_codemods.analysis.values import TENSORS, Inside, Instance, Is, Layer, is_only, kinds
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Inside,
+    Is,
+    Layer,
+    classes_in,
+    is_only,
+    kinds,
+)
 
 _CALLED = ("backward", "manual_backward", "grad")
 _MAY_CARRY = TENSORS - {Is.PARAMETER, Is.BUFFER, Is.GRADIENT} | {Is.UNKNOWN, Is.CONTAINER}
@@ -126,7 +134,7 @@ class Backward:
             is_object = names.suggests_model(op.name) or names.suggests_options(op.name)
             if is_object and not names.suggests_tensor(op.name):
                 return ()
-            classes = [a.cls for a in program.local_value(op.args[0]) if isinstance(a, Instance)]
+            classes = classes_in(program.local_value(op.args[0]))
             is_result = op.args[0].kind is Kind.CALL and len(op.args[0].inputs) > 1
             is_anyones = not classes and step.is_loss and not step.is_inside and not is_result
             owners: list[Function | None] = [None] if is_anyones else [*classes]

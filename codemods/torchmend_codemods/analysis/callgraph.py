@@ -25,9 +25,10 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.reflection import Reflection
 from torchmend_codemods.analysis.solver import Search, Solver
+from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.symbols import Symbols, position
 from torchmend_codemods.analysis.types import Types
-from torchmend_codemods.analysis.values import Instance, Method, Outside, Value, is_open
+from torchmend_codemods.analysis.values import Instance, Method, Outside, Value, classes_in, is_open
 
 _RENAMING = re.compile(r" as (\w+)")
 # What Lightning, fastai, Composer, MMEngine and torch's pruning call in the middle of a pass.
@@ -88,6 +89,14 @@ class CallGraph:
         return sorted(
             found, key=lambda each: (each.function.module.name, each.function.node.lineno)
         )
+
+    def special_calls(self, op: Op) -> list[Call]:
+        return [
+            Call(op, method, this, given, True)
+            for name, this, given in specials(op)
+            for cls in sorted(classes_in(self.types.value(this)), key=repr)
+            for method in self.classes.methods(cls, name)
+        ]
 
     def _implementations(self, method: Method) -> list[Function]:
         """The method, or what subclasses put in its place where it does nothing itself."""

@@ -35,6 +35,7 @@ from torchmend_codemods.analysis.values import (
     Is,
     Layer,
     Value,
+    classes_in,
     is_open,
     kinds,
 )
@@ -106,7 +107,7 @@ class Construction:
 
     def _intercepts(self, owner: Op) -> bool:
         """Whether storing a layer on the object runs code of the project."""
-        classes = (a.cls for a in self._program.local_value(owner) if isinstance(a, Instance))
+        classes = classes_in(self._program.local_value(owner))
         return any(self._program.classes.member(cls, name) for cls in classes for name in _STORING)
 
     @memo
@@ -248,7 +249,7 @@ class Construction:
         if any(member.calls()):
             return all(isinstance(atom, Layer) for atom in program.local_value(member))
         owner = program.local_value(member.args[0])
-        known = [atom.cls for atom in owner if isinstance(atom, Instance)]
+        known = classes_in(owner)
         if is_open(owner) and member.name != inner.name:
             return not classes.with_property(member.name)
         return not any(classes.methods(cls, member.name) for cls in known)
@@ -256,7 +257,7 @@ class Construction:
     def _keeps_to_itself(self, member: Op) -> bool:
         """Whether its module's constructor made this attribute, and gave it to nothing else."""
         atoms = self._module_of(member)
-        classes = [atom.cls for atom in atoms if isinstance(atom, Instance)]
+        classes = classes_in(atoms)
         if member.kind is not Kind.ATTRIBUTE:
             return not classes  # A container of the project may have been handed its items.
         is_known = all(

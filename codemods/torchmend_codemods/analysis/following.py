@@ -13,7 +13,7 @@ from torchmend_codemods.analysis.calls import (
     is_spread,
 )
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
-from torchmend_codemods.analysis.values import Instance, Method
+from torchmend_codemods.analysis.values import Method
 
 if TYPE_CHECKING:
     from torchmend_codemods.analysis.callgraph import CallGraph
@@ -202,7 +202,9 @@ class Follower:
             return list(user.calls()) if is_same and wanted is not Kind.ATTRIBUTE else None
         if kind is Kind.OPERATOR and user.name.startswith(("add", "bitwise_or")):
             is_joined = any(identity(each).kind is Kind.COLLECT for each in user.args)
-            return [user] * is_joined + list(self._operands(user, used))
+            # As the handler in `signal += handler`.
+            calls = (call for call in graph.special_calls(user) if call.this is not used)
+            return [user] * is_joined + [each for call in calls for each in call.parameters(used)]
         if kind is not Kind.CALL or user.args[0] is used:
             return None
         dotted = self._symbols.callee(user)
@@ -215,15 +217,6 @@ class Follower:
         if callees and not self.is_followed:
             return None
         return [each for call in callees for each in call.parameters(used)] if callees else None
-
-    def _operands(self, operator: Op, used: Op) -> Iterator[Op]:
-        """The parameter that gets the handler in `signal += handler`."""
-        name = operator.name.removeprefix("bitwise_").removesuffix("_")
-        owners = self._types.value(operator.args[0]) if used is operator.args[-1] else ()
-        for cls in (atom.cls for atom in owners if isinstance(atom, Instance)):
-            for special in (f"__i{name}__", f"__{name}__"):
-                for method in self._graph.classes.methods(cls, special):
-                    yield from list(method.body.parameters.values())[1:2]
 
 
 def _exits_of(stack: Op) -> list[Op]:

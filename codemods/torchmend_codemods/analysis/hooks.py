@@ -12,7 +12,7 @@ from torchmend_codemods.analysis import names
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import Instance, Is
+from torchmend_codemods.analysis.values import Is, classes_in
 from torchmend_codemods.analysis.views import Views
 
 
@@ -50,7 +50,7 @@ class Hooks:
         if op.kind is Kind.PARAMETER:
             return filter(None, program.graph.arguments(op))
         if op.kind is Kind.ATTRIBUTE:
-            classes = (a.cls for a in program.known(op.args[0]) if isinstance(a, Instance))
+            classes = classes_in(program.known(op.args[0]))
             return (
                 store.stored for cls in classes for store in program.classes.stores(cls, op.name)
             )

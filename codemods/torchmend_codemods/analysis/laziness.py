@@ -13,7 +13,15 @@ from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions,
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, is_open
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Instance,
+    Is,
+    Layer,
+    classes_in,
+    is_only,
+    is_open,
+)
 
 LISTING = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | torch_ops.MODULE_LISTS
 _VIEWING = LISTING | torch_ops.words("items values keys state_dict split")
@@ -154,7 +162,7 @@ class Laziness:
                 if is_open(value) and op.name not in torch_ops.PARAMETER_NAMES:
                     if any(map(self._caches_tensor, methods)):
                         return True
-            classes = (atom.cls for atom in value if isinstance(atom, Instance))
+            classes = classes_in(value)
             if any(self._caching(cls, name) for cls in classes for name in methods):
                 return True
         return False

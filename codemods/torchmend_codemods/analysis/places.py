@@ -18,7 +18,15 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, leaves
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Instance,
+    Is,
+    Layer,
+    classes_in,
+    is_only,
+    leaves,
+)
 
 GRAD = "grad"
 _HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite height.
@@ -194,7 +202,7 @@ class Places:
         """A container is one with its items, but a method of the project may give any field."""
         classes, whole = self._program.classes, self.named(container)
         owners = self._program.local_value(container) if special else ()
-        own = (atom.cls for atom in owners if isinstance(atom, Instance))
+        own = classes_in(owners)
         runs_code = any(classes.member(cls, special) and not classes.is_module(cls) for cls in own)
         return whole | {each.plus(ANY) for each in whole} if runs_code else whole
 
@@ -210,7 +218,7 @@ class Places:
     def _made(self, op: Op) -> Iterator[Place]:
         operation, method = self._program.operation(op), op.method
         is_own = True
-        if op.kind is Kind.OPERATOR and self._program.special_calls(op):
+        if op.kind is Kind.OPERATOR and op.node is op.statement and self._program.special_calls(op):
             yield from self.named(op.args[0])
         elif operation:
             sources = () if operation.name == "numpy" else operation.aliased
@@ -362,7 +370,7 @@ class Places:
         return is_model or name.endswith(("params", "parameters", "optimizer"))
 
     def _is_inherited(self, call: Op, name: str) -> bool:
-        classes = (a.cls for a in self._program.local_value(call) if isinstance(a, Instance))
+        classes = classes_in(self._program.local_value(call))
         return name == ANY or not all(self._program.classes.stores(cls, name) for cls in classes)
 
     def may_meet(self, first: Place, second: Place) -> bool:

@@ -94,17 +94,10 @@ class Program:
         found = self.operations.as_method(op)
         return found if found and self.may_be_tensor(op.receiver) else None
 
+    @memo
     def special_calls(self, op: Op) -> list[Call]:
-        """The project's method that `x += v` or `x[i] = v` runs."""
-        if op.kind is Kind.OPERATOR and op.name.endswith("_"):
-            name, given = f"__i{op.name.replace('div', 'truediv')}_", op.args[1:]
-        elif op.kind is Kind.STORE_ITEM and op.args[2:]:
-            name, given = "__setitem__", op.args[:0:-1]
-        else:
-            return []
-        classes = (atom.cls for atom in self.local_value(op.args[0]) if isinstance(atom, Instance))
-        methods = (each for cls in classes for each in self.classes.methods(cls, name))
-        return [Call(op, each, op.args[0], given, True) for each in methods]
+        """The project's methods that run where none is called by its name, as in `x += v`."""
+        return self.graph.special_calls(op)
 
     def callbacks(self, registrations: Iterable[Op]) -> Iterator[Function]:
         """The project's functions that calls such as `register_hook(f)` are given."""

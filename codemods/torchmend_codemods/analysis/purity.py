@@ -12,12 +12,13 @@ from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, iden
 from torchmend_codemods.analysis.laziness import FALLBACKS, LISTING, Laziness
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.values import (
     NUMBER,
     TENSORS,
-    Instance,
     Is,
     Layer,
+    classes_in,
     is_only,
     is_open,
     kinds,
@@ -147,22 +148,11 @@ class Purity:
         return True
 
     def _runs_special_method(self, op: Op) -> bool:
-        """Whether an operator or a builtin such as `float` runs impure code of an operand."""
-        program = self._program
-        if op.kind is Kind.OPERATOR:
-            name = op.name.removesuffix("_")
-            name = "truediv" if name == "div" else name
-            special = [f"__{side}{name}__" for side in ("", "r", "i")]
-            if self._laziness.may_cache(op, tuple(special)):
+        """Whether an operator, an index or a builtin such as `float` runs impure code."""
+        if op.kind is Kind.OPERATOR or op.kind is Kind.ITEM:
+            if self._laziness.may_cache(op, tuple(each.name for each in specials(op))):
                 return True
-        elif (dotted := program.symbols.callee(op)) in _PLAIN_FUNCTIONS:
-            special = [f"__{dotted}__"]
-        else:
-            return False
-        atoms = (atom for each in op.args for atom in program.local_value(each))
-        classes = [atom.cls for atom in atoms if isinstance(atom, Instance)]
-        methods = (m for c in classes for name in special for m in program.classes.methods(c, name))
-        return any(map(self._impure.ask, methods))
+        return any(self._impure.ask(call.function) for call in self._program.special_calls(op))
 
     def allows_inference_mode(self, node: ast.AST, function: Function) -> bool:
         """Only names, views and elementwise arithmetic, which involve no cache."""
@@ -197,14 +187,14 @@ class Purity:
     def _owners(self, op: Op) -> list[Function]:
         """The classes that may compute the attribute."""
         owner = self._program.local_value(op.args[0])
-        classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
+        classes = classes_in(owner)
         return [*classes, *self._with_property(op)] if is_open(owner) else classes
 
     def _is_described(self, op: Op) -> bool:
         """Whether its class makes the attribute with a call, as in `x = property(get_x)`."""
         program, classes = self._program, self._owners(op)
         for made in (each for cls in classes for each in program.classes.member(cls, op.name)):
-            built = (a.cls for a in program.local_value(made) if isinstance(a, Instance))
+            built = classes_in(program.local_value(made))
             if program.symbols.callee(made).endswith("property") or any(
                 program.classes.member(cls, "__get__") for cls in built
             ):
@@ -216,7 +206,7 @@ class Purity:
         classes = self._program.classes.with_property(op.name)
         if classes and op.name in torch_ops.PARAMETER_NAMES:
             owner = self._program.value(op.args[0])
-            shown = [atom.cls for atom in owner if isinstance(atom, Instance)]
+            shown = classes_in(owner)
             unseen = (each for each in classes if is_open(owner))
             return [*shown, *(each for each in unseen if self._laziness.caches(each, op.name))]
         return classes
@@ -242,19 +232,8 @@ class Purity:
             return not any(
                 self._impure.ask(getter) or getter.is_wrapped for getter in self._getters(op)
             )
-        if op.kind is Kind.ITEM:
-            if self._laziness.makes_missing_item(op) or self._laziness.may_cache(
-                op, ("__getitem__",)
-            ):
-                return False
-            owner = program.local_value(op.args[0])
-            found = [
-                m
-                for a in owner
-                if isinstance(a, Instance)
-                for m in program.classes.methods(a.cls, "__getitem__")
-            ]
-            return not any(map(self._impure.ask, found))
+        if op.kind is Kind.ITEM and self._laziness.makes_missing_item(op):
+            return False
         if op.kind is Kind.ELEMENT:
             return not self._consumes(op, op.args)
         if self._runs_special_method(op):

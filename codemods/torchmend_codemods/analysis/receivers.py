@@ -24,7 +24,15 @@ from torchmend_codemods.analysis.ir import (
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, Value, is_open, item
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Is,
+    Layer,
+    Value,
+    classes_in,
+    is_open,
+    item,
+)
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
@@ -134,7 +142,7 @@ class Receivers:
 
     def _has_own_data(self, value: Value) -> bool:
         classes = self._program.classes
-        instances = (atom.cls for atom in value if isinstance(atom, Instance))
+        instances = classes_in(value)
         is_record = any(
             not classes.is_tensor(cls) and self._may_have_data(cls) for cls in instances
         )

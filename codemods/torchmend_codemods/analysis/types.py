@@ -16,6 +16,7 @@ from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions,
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.values import (
     NOTHING,
@@ -33,6 +34,7 @@ from torchmend_codemods.analysis.values import (
     Outside,
     Value,
     arithmetic,
+    classes_in,
     holding,
     is_only,
     item,
@@ -104,10 +106,9 @@ class Types:
         if kind is Kind.OPERATOR:
             found = arithmetic(value(op.args[0]), value(op.args[-1]))
             # A class of the project may overload the operator.
-            own = {atom for atom in value(op.args[0]) if isinstance(atom, Instance)}
-            found |= (
-                own if any(self._classes.member(a.cls, f"__{op.name}__") for a in own) else set()
-            )
+            for name, this, _ in specials(op):
+                own = (cls for cls in classes_in(value(this)) if self._classes.member(cls, name))
+                found.update(map(Instance, own))
             is_mask = op.name in torch_ops.COMPARISONS and Is.TENSOR in found
             return found - {Is.FOREIGN} | {Is.INTEGER} if is_mask else found
         if kind is Kind.COLLECT:
@@ -164,7 +165,7 @@ class Types:
         if index.kind is Kind.OPAQUE and index.name == "slice":
             return {Is.TENSOR if atom in TENSORS else atom for atom in container}
         found = item((a for a in container if not isinstance(a, Instance)), op.name)
-        for cls in (atom.cls for atom in container if isinstance(atom, Instance)):
+        for cls in classes_in(container):
             methods = self._classes.methods(cls, "__getitem__")
             found.update(*map(self._solver.ask, methods), () if methods else UNKNOWN)
         if op.name == "params" and Is.UNKNOWN in container:

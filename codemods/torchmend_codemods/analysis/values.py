@@ -142,6 +142,11 @@ def arithmetic(left: Value, right: Value) -> set[Atom]:
 _KEPT_BY_ARITHMETIC = frozenset({Is.UNKNOWN, Is.ARRAY, Is.TEXT, Is.CONTAINER})
 
 
+def classes_in(value: Iterable[Atom]) -> list[Function]:
+    """The project's classes of which it may be an instance."""
+    return [atom.cls for atom in value if isinstance(atom, Instance)]
+
+
 def leaves(value: Value) -> set[Atom]:
     """What it is, or holds at any depth."""
     found: set[Atom] = set()

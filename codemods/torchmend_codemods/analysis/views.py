@@ -27,7 +27,15 @@ from torchmend_codemods.analysis.places import GRAD, Place, Places, in_order, ov
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, Layer, is_only, kinds, leaves
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Is,
+    Layer,
+    classes_in,
+    is_only,
+    kinds,
+    leaves,
+)
 
 _NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
 _OWNING = torch_ops.REDUCTIONS | torch_ops.words("clone cat stack mm bmm softmax log_softmax")
@@ -351,7 +359,7 @@ class Views:
     def _kept(self, places: Iterable[Place]) -> Iterator[Op]:
         for root, path in in_order(places):
             atoms = self._program.known(root) if path and GRAD not in path else ()
-            for cls in sorted((a.cls for a in atoms if isinstance(a, Instance)), key=repr):
+            for cls in sorted(classes_in(atoms), key=repr):
                 yield from self._kept_in(cls, path)
 
     @memo
@@ -380,7 +388,7 @@ class Views:
                         if name in (ANY, store.name)
                         else ()
                     )
-                    parts = sorted((a.cls for a in atoms if isinstance(a, Instance)), key=repr)
+                    parts = sorted(classes_in(atoms), key=repr)
                     inner = [(each, (ANY,) if name == ANY else tuple(rest)) for each in parts]
                     owners += [each for each in inner if each not in owners]
         return found

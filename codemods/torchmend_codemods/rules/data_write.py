@@ -10,7 +10,8 @@ from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only
+from torchmend_codemods.analysis.specials import specials
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, classes_in, is_only
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Read, ToCall
 from torchmend_codemods.findings import Finding
@@ -84,9 +85,9 @@ def _not_in_place(facts: Facts, site: Site) -> Obstacle | None:
 def _may_reflect(facts: Facts, operator: Op) -> bool:
     """Whether the operand is, or is computed from, an object with the like of `__radd__`."""
     program, parts = facts.program, [operator.args[1]]
-    name = f"__r{operator.name.removesuffix('_').replace('div', 'truediv')}__"
+    name = specials(operator)[-1].name
     for op in parts if program.project.mentioning(name) else ():
-        classes = (atom.cls for atom in program.known(op) if isinstance(atom, Instance))
+        classes = classes_in(program.known(op))
         if any(program.classes.member(cls, name) for cls in classes):
             return True
         parts += op.args if op.kind is Kind.OPERATOR else ()

@@ -13,7 +13,7 @@ from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.sites import only_user
-from torchmend_codemods.analysis.values import Instance, Is
+from torchmend_codemods.analysis.values import Is, classes_in
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Guard, KeepImport, Remove, Replace
 from torchmend_codemods.findings import Finding
@@ -89,7 +89,7 @@ def _is_subclass(facts: Facts, call: Op) -> bool:
     program, tensor = facts.program, call.args[1]
     if program.features.has(Feature.TENSOR_SUBCLASSES) and not is_fresh(facts, tensor, call):
         return True
-    classes = (atom.cls for atom in program.local_value(tensor) if isinstance(atom, Instance))
+    classes = classes_in(program.local_value(tensor))
     is_cast = any(op.method == "as_subclass" for op in definitions(tensor))
     return is_cast or any(map(program.classes.is_tensor, classes))
 
@@ -101,7 +101,7 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
     if any(key(each) == key(tensor) for each in tested):
         return False
     if tensor.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(tensor.args[0]):
-        classes = (a.cls for a in program.known(tensor.args[0]) if isinstance(a, Instance))
+        classes = classes_in(program.known(tensor.args[0]))
         fields = (each for cls in classes for each in program.classes.member(cls, name))
         if any(identity(each).literal is None for each in fields):
             return True

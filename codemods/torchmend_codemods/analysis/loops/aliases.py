@@ -15,7 +15,15 @@ from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Instance, Is, is_only, is_open
+from torchmend_codemods.analysis.values import (
+    NUMBER,
+    TENSORS,
+    Instance,
+    Is,
+    classes_in,
+    is_only,
+    is_open,
+)
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK))
 _SPLITTING = (Kind.ITEM, Kind.ELEMENT, Kind.UNPACK)
@@ -94,7 +102,7 @@ class Aliases:
         if op.kind not in (Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE, *_SPECIAL):
             return []
         classes, name = self._program.classes, _SPECIAL.get(op.kind, op.name)
-        owners = (a.cls for a in passed(self._program, op.args[0]) if isinstance(a, Instance))
+        owners = classes_in(passed(self._program, op.args[0]))
         found = (each for cls in owners for each in classes.methods(cls, name))
         return [each for each in found if op.kind in _SPECIAL or each.has_decorator(*_PROPERTY)]
 

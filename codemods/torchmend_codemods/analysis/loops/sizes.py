@@ -25,7 +25,14 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.torch_ops import words
-from torchmend_codemods.analysis.values import TENSORS, Instance, is_only, is_open, kinds
+from torchmend_codemods.analysis.values import (
+    TENSORS,
+    Instance,
+    classes_in,
+    is_only,
+    is_open,
+    kinds,
+)
 
 _RESIZING = words(
     "append appendleft extend insert pop popleft popitem remove discard clear add_ sub_ mul_ "
@@ -178,7 +185,7 @@ class Sizes:
         if name in torch_ops.METADATA or name in torch_ops.VIEW_ATTRIBUTES or name == ANY:
             return False
         owner = passed(program, attribute.args[0])
-        classes = [atom.cls for atom in owner if isinstance(atom, Instance)]
+        classes = classes_in(owner)
         classes += program.classes.with_property(name) if is_open(owner) else []
         getters = (each for cls in classes for each in program.classes.methods(cls, name))
         return any(self._may_differ(getter) for getter in getters if getter.decorators)
