@@ -114,6 +114,11 @@ class Cause(Enum):
         "",
         "Keep the loop, or give that code a contiguous clone of the gradient.",
     )
+    GRAD_MODE = (
+        "slot filled under a `with` or another grad mode",
+        "",
+        "Append a value for every slot to a list, and call torch.stack where autograd is on.",
+    )
     TRACED_LOOP = (
         "loop under jit.trace",
         "",

@@ -56,6 +56,7 @@ _ON_INSTANCES = {
     "__iter__": Kind.ELEMENT,
     "__next__": Kind.ELEMENT,
 }
+_ACCESSORS = {Kind.ATTRIBUTE: ("property", "cached_property"), Kind.STORE_ATTRIBUTE: ("setter",)}
 
 
 _InContext = tuple[Function, frozenset[Context]]
@@ -91,12 +92,22 @@ class CallGraph:
         )
 
     def special_calls(self, op: Op) -> list[Call]:
-        return [
+        """The special methods and properties that run where no method is called by its name."""
+        found = [
             Call(op, method, this, given, True)
             for name, this, given in specials(op)
-            for cls in sorted(classes_in(self.types.value(this)), key=repr)
-            for method in self.classes.methods(cls, name)
+            for method in self._methods(this, name)
         ]
+        if op.kind in _ACCESSORS and op.name != ANY:
+            for method in self._methods(op.args[0], op.name):
+                if method.has_decorator(*_ACCESSORS[op.kind]):
+                    found.append(Call(op, method, op.args[0], op.args[1:], True))
+        return found
+
+    def _methods(self, this: Op, name: str) -> list[Function]:
+        classes = classes_in(self.types.value(this))
+        found = [each for cls in classes for each in self.classes.methods(cls, name)]
+        return sorted(found, key=lambda each: (each.module.name, each.node.lineno))
 
     def _implementations(self, method: Method) -> list[Function]:
         """The method, or what subclasses put in its place where it does nothing itself."""

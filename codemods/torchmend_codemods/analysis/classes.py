@@ -219,6 +219,13 @@ class Classes:
         return found
 
     @memo
+    def methods_named(self, name: str) -> list[Function]:
+        """Those of any class."""
+        files = (file for file in self._project.mentioning(name) if f"def {name}(" in file.text)
+        defined = (op for file in files for op in file.named(name) if op.kind is Kind.DEFINE)
+        return [op.function.body.defined[op] for op in defined if op.function.is_class]
+
+    @memo
     def records_with(self, name: str) -> list[Function]:
         """The classes that have a `data` of their own, and also a member of that name."""
         found = []

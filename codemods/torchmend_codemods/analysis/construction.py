@@ -216,11 +216,22 @@ class Construction:
             return self._is_harmless_call(user, used)
         if kind is Kind.ATTRIBUTE:
             return self._is_harmless_attribute(user, inner)
+        if self._program.callees(user) or self._is_described(user):
+            return False
         if inner is None:
             return kind is Kind.STORE_ATTRIBUTE and user.name == "data"
         if kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM):
             return user.args[1] is not used and not _may_be_same(user, inner)
         return kind in _PARTS and not is_sliced(user)
+
+    def _is_described(self, store: Op) -> bool:
+        """Whether a setter or a descriptor that `callees` does not show may take the store."""
+        if store.kind is not Kind.STORE_ATTRIBUTE or store.name == "data":
+            return False
+        classes, owner = self._program.classes, self._program.local_value(store.args[0])
+        members = (op for cls in classes_in(owner) for op in classes.member(cls, store.name))
+        is_made = any(op.kind is Kind.CALL for op in members)
+        return is_made or (is_open(owner) and bool(classes.with_property(store.name)))
 
     def _is_harmless_attribute(self, member: Op, inner: Op | None) -> bool:
         if member.name == "data":
@@ -347,7 +358,11 @@ class Construction:
                         and user.method != "__init__"
                     ):
                         return None
-                elif user.kind is not Kind.STORE_ATTRIBUTE or user.args[1] is used:
+                elif user.kind is Kind.STORE_ATTRIBUTE and user.stored is not used:
+                    if self._is_described(user):
+                        return None
+                    found += {call.function for call in program.callees(user)}.difference(found)
+                else:
                     return None
         is_plain = all(
             name.startswith(("torch.nn.", "abc.")) for name in classes.outside_bases(cls)

@@ -49,6 +49,7 @@ _RESETTING = torch_ops.words(
 )
 _SQUEEZING = ("squeeze_", "unsqueeze_")
 _ACTIVE = frozenset((Kind.CALL, Kind.OPERATOR, Kind.ITEM, Kind.STORE_ITEM))
+_ACCESSES = frozenset((Kind.ATTRIBUTE, Kind.STORE_ATTRIBUTE))
 
 
 class Save(NamedTuple):
@@ -92,12 +93,16 @@ class Effects:
             found |= {Save(place, each) for each in below if isinstance(each, Op) for place in held}
         return found
 
+    def _is_active(self, op: Op) -> bool:
+        """Whether it may compute or write at all."""
+        return op.kind in _ACTIVE or (op.kind in _ACCESSES and bool(self._program.callees(op)))
+
     def _saved_for_result(self, op: Op) -> set[Place]:
         program, places = self._program, self._places
-        if op.kind not in _ACTIVE or program.operations.is_grad_off(op):
+        if not self._is_active(op) or program.operations.is_grad_off(op):
             return set()
         operation = program.operation(op)
-        if operation or op.kind is not Kind.CALL:
+        if operation or (op.kind is not Kind.CALL and not program.callees(op)):
             letters = operation.letters if operation else ""
             is_saving = "d" in letters and ("s" in letters or "r" in letters) and self.goes_on(op)
             saved = self._saved_operands(op, operation) if operation and is_saving else ()
@@ -178,7 +183,7 @@ class Effects:
             seen.update(inputs)
             ends += inputs
         seen.update(found)
-        return sorted((op for op in seen if op.kind in _ACTIVE), key=lambda op: op.index)
+        return sorted(filter(self._is_active, seen), key=lambda op: op.index)
 
     @memo
     def goes_on(self, op: Op) -> bool:
@@ -367,11 +372,11 @@ class Effects:
     def writes(self, op: Op) -> set[Place]:
         """What one operation writes, where the version counter sees it today."""
         program, named = self._program, self._places.named
-        if op.kind not in _ACTIVE:
+        if not self._is_active(op):
             return set()
         targets = [each for each in self.targets(op) if not self.is_hidden(each)]
         found = {place for target in targets for place in named(target)}
-        found |= self._written_by_calls((*program.callees(op), *program.special_calls(op)))
+        found |= self._written_by_calls(program.callees(op))
         if op.method in _RESETTING and not program.callees(op):
             found |= {place.plus(ANY) for place in named(op.receiver)}
         called = leaves(program.local_value(op.args[0])) if op.kind is Kind.CALL else set()

@@ -52,6 +52,8 @@ class Feature(Enum):
         "sparse",
         r"""sparse(?:\s*=|["']\s*[:\]]\s*=?)\s*(?!\s|False)|torch\.sparse\.""",
     )
+    QUANTIZING = ("quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic",)
+    PASSED_MODES = ("", "inference_mode", r"torch\.inference_mode\b(?!\()")
     GRADIENT_GRAPHS = (
         "",
         "create_graph grad backward",

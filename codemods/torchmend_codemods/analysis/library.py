@@ -79,6 +79,8 @@ def traits_of_call(name: str, keywords: dict[str, Op], value: Evaluate) -> set[A
     found: set[Atom] = {_TRAITS_BY_NAME[name]} if name in _TRAITS_BY_NAME else set()
     if name.startswith("Lazy"):
         found.add(Is.LAZY)
+    if name.startswith(("quantize_per_", "_make_per_", "_empty_affine_", "empty_quantized")):
+        found.add(Is.QUANTIZED)
     is_sparse = "sparse" in keywords and keywords["sparse"].literal is not False
     if is_sparse or name.startswith(("to_sparse", "sparse_")):
         found.add(Is.SPARSE)
@@ -110,7 +112,7 @@ def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
         return {Is.NUMBER if name in torch_ops.METADATA else Is.UNKNOWN}
     subject = value(operation.subject) if operation.subject else frozenset()
     found = traits_of_call(name, operation.keywords, value)
-    if name not in torch_ops.CASTS and name != "to_dense":
+    if name not in torch_ops.CASTS and name not in ("to_dense", "dequantize", "int_repr"):
         found |= subject & TRAITS - (set() if operation.aliases else _KEPT_BY_VIEWS) - {Is.LAZY}
         found |= subject & {Is.INTEGER} if name == "clone" else set()
     if name == "type" and operation.operands[1:]:
@@ -210,6 +212,8 @@ def _torch_result(dotted: str, name: str, call: Op, value: Evaluate) -> Iterable
         return {Is.PACKED}
     if name == "pad_packed_sequence" or dotted == "torch.autograd.grad":
         return holding({Is.TENSOR})
+    if Is.QUANTIZED in found and name[0] == "_":
+        return {Is.TENSOR, Is.QUANTIZED}
     if name in ("pad_sequence", "parameters_to_vector", "_flatten_dense_tensors"):
         return found | {Is.TENSOR}
     if name.startswith("Uninitialized"):

@@ -63,6 +63,11 @@ def suggests_options(name: str) -> bool:
     return bool(_OPTIONS.fullmatch(name))
 
 
+def suggests_configuration(name: str) -> bool:
+    """Like `suggests_options`, without `opt`, which may be an optimizer, and `args`, a tuple."""
+    return suggests_options(name) and not name.endswith(("opt", "opts", "args"))
+
+
 def suggests_scalar(name: str) -> bool:
     return bool(_SCALAR.fullmatch(name))
 

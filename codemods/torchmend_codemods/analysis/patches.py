@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
+from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
+from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.values import Is, Method, is_open
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor),")
@@ -25,6 +27,10 @@ _WRAPPING = (
     "(torch.Tensor):",
 )
 _TENSOR = "torch.Tensor"
+_TESTS = ("isinstance", "is_tensor", "bool")
+_OF_COLLECTIONS = ("__getitem__", "__iter__")
+_OF_TUPLES = (ANY, *_OF_COLLECTIONS, "__add__", "__mul__", "__rmul__", "__imul__")
+_TUPLE = re.compile(r"namedtuple\([^)]*\bdata\b|NamedTuple\):(?:(?!\n\S)[\s\S])*?\sdata:")
 
 
 class Patches:
@@ -46,31 +52,50 @@ class Patches:
             return is_replaced or program.symbols.may_be_own(call.args[0])
         return bool(call.method) and not self._namespaces(call.method).isdisjoint((_TENSOR, ""))
 
-    def may_override(self, receiver: Op, member: str) -> bool:
-        """Whether the receiver may be of a class of the project that has the member, and whose
-        `data` has another: a record, or a subclass of a tensor."""
+    def tells_apart(self, data: Op) -> bool:
+        """Whether the x of `x.data` may be a record or a subclass that would take the next step
+        too, and do something else."""
+        return any(self._may_override(data.args[0], each) for each in _members(data))
+
+    def _may_override(self, receiver: Op, member: str) -> bool:
         program, made = self._program, identity(receiver)
-        classes = [each for each in self._wrappers(member) if program.classes.defines(each, member)]
-        classes += program.classes.proxies
-        if not classes or made.name == "grad" or program.symbols.callee(made).startswith("torch."):
+        if made.name == "grad" or program.symbols.callee(made).startswith("torch."):
             return False
+        classes = [*self._wrappers(member), *program.classes.proxies] if member != ANY else []
         if not all(map(program.classes.has_data, classes)):
             return True
+        if member == ANY:
+            has_member = bool(self._wrapping_files)
+        elif made.name in torch_ops.PARAMETER_NAMES and member in _OF_COLLECTIONS:
+            has_member = False  # Datasets have these, and are nobody's weight.
+        else:
+            is_packed = member in _OF_TUPLES and program.features.has(Feature.PACKING)
+            has_member = is_packed or bool(classes)
+        if not has_member and not (member in _OF_TUPLES and self._has_tuples_with_data):
+            return False
         is_field = made.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(made.args[0])
         if is_field and not program.features.has(Feature.REMOVED_PARAMETERS):
             is_field = Is.UNKNOWN in program.known(made.args[0])
         return is_field or is_open(program.known(receiver))
 
+    @cached_property
+    def _has_tuples_with_data(self) -> bool:
+        program = self._program
+        files = (
+            f for word in ("namedtuple", "NamedTuple") for f in program.project.mentioning(word)
+        )
+        return any(_TUPLE.search(f.text) for f in files)
+
     @memo
     def _wrappers(self, member: str) -> list[Function]:
         classes = self._program.classes
-        defining = re.compile(rf"(?:def |self\.|\n[ \t]+){member}(?:\(|: | = )")
+        defining = re.compile(rf"(?:def |self\.|\n[ \t]+){re.escape(member)}(?:\(|: | = )")
         around = (
             each
             for file in self._wrapping_files
             for each in file.functions_at(m.end() - 1 for m in defining.finditer(file.text))
         )
-        found = (each for each in around if each.is_class)
+        found = (each for each in around if each.is_class and classes.defines(each, member))
         return [
             each
             for each in found
@@ -110,6 +135,19 @@ class Patches:
             or program.symbols.callee(value) in ("types.MethodType", "functools.partial")
             or any(isinstance(atom, (Function, Method)) for atom in program.local_value(value))
         )
+
+
+def _members(data: Op) -> Iterator[str]:
+    """The members that its users look up. ANY stands for those that all objects have."""
+    for user in data.users:
+        called = user.args[0].name if user.kind is Kind.CALL else ""
+        if user.kind is Kind.ATTRIBUTE:
+            yield user.name
+        elif user.kind in (Kind.ELEMENT, Kind.UNPACK) or called == "sum":
+            yield from _OF_COLLECTIONS
+        elif user.kind is Kind.OPAQUE or user.name in ("eq", "ne") or called.endswith(_TESTS):
+            yield ANY
+        yield from (each.name for each in specials(user) if each.this is data)
 
 
 def _stores(file: Module, pattern: re.Pattern[str]) -> Iterator[Op]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, uses
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
@@ -166,10 +166,10 @@ class Places:
             if not argument:
                 return set()
         if argument:
-            return {
-                _seen_from(each, call.op.function).plus(*place.path)
-                for each in self.named(argument)
-            }
+            given = {_seen_from(each, call.op.function) for each in self.named(argument)}
+            if call.op.method == "apply" and argument is call.op.receiver and place.path:
+                given |= {each.plus(ANY) for each in given}  # It visits the submodules too.
+            return {each.plus(*place.path) for each in given}
         # Some argument of the call, or something inside one.
         is_tensor = self._program.may_be_tensor
         passed = (op for op in call.op.inputs[1:] if self.has_parameters(op) or is_tensor(op))
@@ -210,6 +210,8 @@ class Places:
         found = set(self.named(owner))
         if name in torch_ops.VIEW_ATTRIBUTES and self._program.may_be_tensor(owner):
             return found
+        if name in ("values", "indices") and self._program.operation(identity(owner)):
+            return found
         if name in ("_modules", "_parameters", "_buffers", "__dict__"):
             name = ANY
         inner = {place.plus(GRAD if name == "_grad" else name) for place in found}
@@ -218,7 +220,7 @@ class Places:
     def _made(self, op: Op) -> Iterator[Place]:
         operation, method = self._program.operation(op), op.method
         is_own = True
-        if op.kind is Kind.OPERATOR and op.node is op.statement and self._program.special_calls(op):
+        if op.kind is Kind.OPERATOR and op.node is op.statement and self._program.callees(op):
             yield from self.named(op.args[0])
         elif operation:
             sources = () if operation.name == "numpy" else operation.aliased

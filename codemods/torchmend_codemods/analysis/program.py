@@ -7,13 +7,14 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import names
 from torchmend_codemods.analysis.callgraph import CallGraph
-from torchmend_codemods.analysis.calls import Call
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.ir import Function, Kind, Op, key
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Project
+from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.types import Types
@@ -37,7 +38,8 @@ class Program:
         self.classes = Classes(project, self.symbols)
         self.operations = Operations(project, self.symbols)
         parts = self.symbols, self.classes, self.features, self.operations
-        local = Types(*parts)
+        self._local = local = Types(*parts)
+        self._in_inference = Search(self._step_to_inference)
         self.graph = CallGraph(project, self.symbols, self.classes, local)
         # What an operation holds by the code around it, and by that and its callers.
         self.local_value = local.value
@@ -65,10 +67,21 @@ class Program:
         return self.value(op) if is_open(value) else value
 
     def may_be_inference_tensor(self, op: Op) -> bool:
-        """By its definition, or as a field of an object that is built in inference mode."""
+        """By its definition, or as a field that is set, or whose object is built, in that mode."""
         owner = key(op)[0]
         cls = self.classes.class_of_self(owner) if isinstance(owner, Op) else None
-        return Is.INFERENCE in self.value(op) or bool(cls and self._is_built_in_inference(cls))
+        if Is.INFERENCE in self.value(op) or (cls and self._is_built_in_inference(cls)):
+            return True
+        if not cls or not self.project.mentioning("inference_mode"):
+            return False
+        stores = (each for name in key(op)[1:2] for each in self.classes.stores(cls, str(name)))
+        later = [each for each in stores if each.function.name not in CONSTRUCTORS]
+        return bool(self._in_inference.nearest(*later))
+
+    def _step_to_inference(self, op: Op) -> tuple[bool | None, list[Op]]:
+        if self._local.may_be_in_inference(op):
+            return True, []
+        return None, [call.op for call in self.graph.callers(op.function, False).calls]
 
     @memo
     def _is_built_in_inference(self, cls: Function) -> bool:
@@ -94,11 +107,6 @@ class Program:
         found = self.operations.as_method(op)
         return found if found and self.may_be_tensor(op.receiver) else None
 
-    @memo
-    def special_calls(self, op: Op) -> list[Call]:
-        """The project's methods that run where none is called by its name, as in `x += v`."""
-        return self.graph.special_calls(op)
-
     def callbacks(self, registrations: Iterable[Op]) -> Iterator[Function]:
         """The project's functions that calls such as `register_hook(f)` are given."""
         given = (each for call in registrations for each in call.inputs[1:2])
@@ -106,6 +114,8 @@ class Program:
             function = atom.function if isinstance(atom, Method) else atom
             if isinstance(function, Function) and not function.is_class:
                 yield function
+            elif isinstance(atom, Instance):
+                yield from self.classes.methods(atom.cls, "__call__")
 
     @memo
     def hooks(self, registration: str) -> list[Function]:
@@ -125,7 +135,9 @@ class Program:
 
     @memo
     def callees(self, op: Op) -> list[Call]:
-        """The functions of the project that a call runs."""
-        if op.kind is not Kind.CALL or self.symbols.callee(op) or self.operation(op):
+        """The functions of the project that it runs: as a call, or as the like of `x += v`."""
+        if op.kind is not Kind.CALL or self.symbols.callee(op):
+            return self.graph.special_calls(op)
+        if self.operation(op):
             return []
         return self.graph.callees(op, self.local_value(op.args[0]))

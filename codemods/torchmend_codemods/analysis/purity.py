@@ -152,7 +152,8 @@ class Purity:
         if op.kind is Kind.OPERATOR or op.kind is Kind.ITEM:
             if self._laziness.may_cache(op, tuple(each.name for each in specials(op))):
                 return True
-        return any(self._impure.ask(call.function) for call in self._program.special_calls(op))
+        calls = self._program.graph.special_calls(op)
+        return any(self._impure.ask(call.function) for call in calls)
 
     def allows_inference_mode(self, node: ast.AST, function: Function) -> bool:
         """Only names, views and elementwise arithmetic, which involve no cache."""

@@ -77,6 +77,8 @@ class Receivers:
         member = identity(op)
         if member.kind is Kind.ATTRIBUTE and member.name in torch_ops.PARAMETER_NAMES:
             if is_open(program.value(member.args[0])):
+                if any(map(names.suggests_configuration, (*steps, getattr(root, "name", "")))):
+                    return Receiver.UNKNOWN
                 value |= self._records_stored_as(member.name)
             value |= self._records_put_for_parameters
         if self._may_be_packed_in_hook(op):
@@ -159,7 +161,7 @@ class Receivers:
         while op.kind in (Kind.ITEM, Kind.ELEMENT):
             op, depth = identity(op.args[0]), depth + 1
         if op.method and not self._program.callees(op) and op.method not in COMMON_METHODS:
-            value = self._returned_as(op.method)
+            value = self._results(self._program.classes.methods_named(op.method))
         elif op.kind is Kind.ATTRIBUTE and op.name not in (ANY, *torch_ops.PARAMETER_NAMES):
             classes = self._program.classes
             value = self._stored_as(op.name, own := classes.class_of_self(op.args[0]))
@@ -170,12 +172,6 @@ class Receivers:
         for _ in range(depth):
             value = frozenset(item(value))
         return value
-
-    @memo
-    def _returned_as(self, name: str) -> Value:
-        files = (f for f in self._program.project.mentioning(name) if f.has(f"def {name}("))
-        defined = (op for file in files for op in file.named(name) if op.kind is Kind.DEFINE)
-        return self._results(op.function.body.defined[op] for op in defined if op.function.is_class)
 
     def _results(self, functions: Iterable[Function]) -> Value:
         exits = (op for each in functions for op in each.body.exits if op.kind is Kind.RETURN)
@@ -226,14 +222,19 @@ class Receivers:
         return frozenset().union(*filter(self._has_own_data, found))
 
     def _may_be_packed_in_hook(self, op: Op) -> bool:
-        """Whether it is the first input or output of a hooked layer, in a project that packs."""
-        program = self._program
-        firsts = (each for each in definitions(op) if each.kind is Kind.ITEM and each.name == "0")
-        given = any(e.kind is Kind.PARAMETER for each in firsts for e in definitions(each.args[0]))
-        if not given or not program.features.has(Feature.PACKING):
+        """Whether it is an input or an output of a hooked layer, in a project that packs."""
+        program, found = self._program, definitions(op)
+        if not program.features.has(Feature.PACKING):
             return False
+        parts: list[Op] = []
+        for each in found:
+            is_part = each.kind in (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT) and each.name in ("0", "")
+            parts += definitions(each.args[0]) if is_part else ()
+            if each.method in torch_ops.SAME_OR_COPY:
+                found += [e for e in definitions(each.receiver) if e not in found]
         words = ("register_forward_hook", "register_forward_pre_hook")
-        return any(op.function in program.hooks(each) for each in words)
+        is_given = any(each.kind is Kind.PARAMETER for each in parts)
+        return is_given and any(op.function in program.hooks(each) for each in words)
 
     def _may_be_record(self, file: Module, stored: re.Match[str]) -> bool:
         """Whether the text builds one in the store, or for the variable that is stored."""

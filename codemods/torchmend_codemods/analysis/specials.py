@@ -1,4 +1,4 @@
-"""The special methods that an operator, an index or a builtin may run, with no call in sight."""
+"""The methods that an operator, an index, a store or a builtin may run, with no call spelled."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ def specials(op: Op) -> list[Special]:
         return [Special("__getitem__", op.args[0], op.args[1:])]
     if op.kind is Kind.STORE_ITEM and op.args[2:]:
         return [Special("__setitem__", op.args[0], op.args[:0:-1])]
+    if op.kind is Kind.STORE_ATTRIBUTE:
+        return [Special("__setattr__", op.args[0], (op, op.stored))]
     if op.kind is Kind.CALL and op.args[1:]:
         callee = op.args[0]
         if callee.kind is Kind.FREE and callee.name in _BUILTINS:

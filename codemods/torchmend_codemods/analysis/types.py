@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.classes import Classes
@@ -414,7 +415,7 @@ class Types:
                 yield from library.layer_result(atom, given, self._features.has(Feature.PACKING))
             elif atom is Is.ARRAY:
                 yield Is.NUMBER if call.method in ("item", "tolist") else Is.ARRAY
-            elif atom is Is.MODULE or (atom is Is.UNKNOWN and not call.method):
+            elif atom is Is.MODULE or (atom is Is.UNKNOWN and call.method in ("", ANY)):
                 yield Is.UNKNOWN
             elif atom is Is.RECORD:
                 yield atom
@@ -432,10 +433,19 @@ class Types:
         """The methods that calling an instance runs."""
         return self._classes.methods(cls, "__call__") or self._classes.methods(cls, "forward")
 
+    def may_be_in_inference(self, op: Op) -> bool:
+        """By a block or a decorator around it, whose manager may come from a variable."""
+        if mode := self._operations.grad_mode(op):
+            return mode == "inference_mode"
+        if not self._features.has(Feature.PASSED_MODES):
+            return False
+        makers = (each.args[0] for each in op.contexts if each and each.kind is Kind.CALL)
+        return any(Outside("torch.inference_mode") in self.value(each) for each in makers)
+
     def _made_in(self, call: Op) -> Iterator[Atom]:
         """In inference mode, any call may make tensors, unless it gives a part of an old object."""
         is_marked = call.contexts or call.function.decorators
-        if is_marked and self._operations.grad_mode(call) == "inference_mode":
+        if is_marked and self.may_be_in_inference(call):
             operation = self._operations.as_method(call)
             is_old = call.method in torch_ops.MODULE_METHODS | library.CONTAINER_METHODS
             is_old = is_old or self._symbols.callee(call) in library.ITERATING | {"super"}
@@ -497,10 +507,21 @@ class Types:
                 yield Is.UNKNOWN
             return
         items = {held, *self._module_traits(owner)}
+        if atom is Is.UNKNOWN and held is Is.PARAMETER and self._local is not self:
+            items |= self._foreign_parameters
         if held is not Is.PARAMETER and held is not Is.MODULE:
             items.add(Is.INTEGER)  # Batch norms count their batches.
         is_named = name.startswith("named_")
         yield from holding(holding({Is.TEXT}, "0") | holding(items, "1") if is_named else items)
+
+    @cached_property
+    def _foreign_parameters(self) -> set[Atom]:
+        """The records that the project's models of another framework list as their parameters."""
+        classes, local = self._classes, self._local
+        methods = classes.methods_named("parameters")
+        listed = leaves(NOTHING.union(*map(local._solver.ask, methods)))
+        records = (Instance(cls) for cls in classes_in(listed) if classes.has_data(cls))
+        return {*records, *listed & {Is.RECORD}}
 
     def _guessed_result(self, call: Op, owner: Value) -> Iterator[Atom]:
         """On an unknown object, a method that only tensors have is taken to be theirs."""

@@ -31,6 +31,7 @@ class Is(IntEnum):
     # Traits: something about the tensor, or about one inside the object.
     LAZY = auto()
     SPARSE = auto()
+    QUANTIZED = auto()
     INFERENCE = auto()
     SHARDED = auto()
     SUBCLASS = auto()  # One that intercepts operations.

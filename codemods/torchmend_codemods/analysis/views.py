@@ -336,7 +336,14 @@ class Views:
             made = (each for each in own if each.root.kind is Kind.CALL)
             held = {alias for each in made for alias in self._places.aliases(each)}
             built = (each for each in held if each.root.kind is Kind.CALL)
+            # So it does in the constructor, where the search ends.
+            new = [each for each in own if each.root is caller.this and caller.name in CONSTRUCTORS]
             views = [*self._across(call.op, own), *self._kept(built)]
+            views += (
+                view
+                for view in (self._stored_views(caller) if new else ())
+                if after(view) & call.op.bit and overlap(self._viewed(view), new)
+            )
             views += self.chain(given) if given else ()
             objecting = (
                 each

@@ -15,7 +15,7 @@ from torchmend_codemods.analysis.places import in_order
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.sources import Role
 from torchmend_codemods.analysis.torch_ops import Operation
-from torchmend_codemods.analysis.values import TENSORS, Is, is_only
+from torchmend_codemods.analysis.values import TENSORS, Is, is_only, is_open
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import GradMode
 from torchmend_codemods.planning import obstacles
@@ -36,7 +36,7 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     value = program.value(site.receiver)
     if not value.isdisjoint({Is.SPARSE, Is.SHARDED}) or (seen and seen.sparse_or_inference):
         return False
-    if program.may_be_inference_tensor(site.receiver):
+    if program.may_be_inference_tensor(site.receiver) or _may_copy_scale(facts, site):
         return False
     # A record would refuse a tensor's method, but may take an index as its `data` did not.
     is_indexed = site.steps[0].kind in (Kind.ITEM, Kind.STORE_ITEM)
@@ -47,9 +47,7 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         facts, site
     ):
         return False
-    if (method := site.steps[0].method) and facts.analysis.patches.may_override(
-        site.receiver, method
-    ):
+    if facts.analysis.patches.tells_apart(site.op):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(
@@ -73,6 +71,16 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         return False
     is_off = program.operations.is_surely_off(site.op)
     return is_off or facts.analysis.purity.allows_no_grad(site.statement, site.op.function)
+
+
+def _may_copy_scale(facts: Facts, site: Site) -> bool:
+    """A quantized `copy_` gives its subject the source's scale, which an alias keeps to itself."""
+    program, copies = facts.program, [step for step in site.steps if step.method == "copy_"]
+    if not copies or not program.features.has(Feature.QUANTIZING):
+        return False
+    values = [program.value(op) for op in (site.receiver, *copies[0].inputs[1:2])]
+    is_plain = Is.PARAMETER in values[0] or not any(map(is_open, values))
+    return not is_plain or any(Is.QUANTIZED in each for each in values)
 
 
 def _may_resize_out(facts: Facts, operation: Operation) -> bool:
@@ -148,6 +156,7 @@ def against_repointing(facts: Facts, site: Site) -> Iterator[Obstacle | None]:
     for trait, kind in (
         (Is.SHARDED, "a DTensor"),
         (Is.SPARSE, "sparse"),
+        (Is.QUANTIZED, "quantized"),
         (Is.SUBCLASS, "a subclass"),
     ):
         if trait in value:
@@ -218,6 +227,8 @@ def _against_value(facts: Facts, site: Site) -> Obstacle | None:
     held, operation = program.value(value), program.operation(identity(value))
     if Is.SPARSE in held or Is.SHARDED in held:
         return Obstacle(Cause.SPECIAL_TENSOR, "set_ does not take a sparse or sharded value", True)
+    if Is.QUANTIZED in held:
+        return Obstacle(Cause.SPECIAL_TENSOR, "set_ would drop the value's scale", True)
     # Solvers and transforms may give such a view too, so only arithmetic is known to resolve it.
     is_resolved = (
         operation

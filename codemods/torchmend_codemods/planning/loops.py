@@ -50,9 +50,14 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
     for slot in (*(write.slot for write in fill.writes), *fill.reads):
         is_alike = slot.dim == first.dim and len(slot.indices) == len(first.indices)
         is_whole = slot is first or is_integer(facts.program, at[slot.indices[0]])
-        if not is_alike or not is_whole or not _is_plain_access(facts, fill, slot):
+        if not is_alike or not is_whole or not _keeps_index(fill, slot):
             detail = f"{quote(facts.source, slot.node)} is not a plain use of one slot"
             return Obstacle(Cause.UNEVEN_SLOTS, detail)
+        if _may_switch_mode(facts, fill, slot):
+            detail = (
+                f"{quote(facts.source, slot.node)} may run in another context than a `stack` would"
+            )
+            return Obstacle(Cause.GRAD_MODE, detail)
     values = [write.value for write in fill.writes]
     if not all(is_tensor(facts.program, v) and not loops.evidence.may_be_number(v) for v in values):
         return Obstacle(Cause.UNEVEN_SLOTS, f"some slots of {name} are given plain numbers")
@@ -130,17 +135,22 @@ def _way_out(facts: Facts, fill: Fill) -> ast.stmt | None:
     return next(jumps(fill.statements), None)
 
 
-def _is_plain_access(facts: Facts, fill: Fill, slot: Slot) -> bool:
-    """Whether it runs in the allocation's grad mode, and its statement leaves its index alone."""
-    op, callee = fill.function.body.at[slot.node], facts.program.symbols.callee
-    managers = op.contexts[len(fill.made.contexts) :]
-    if not all(m and callee(m).endswith(("autocast", "record_function")) for m in managers):
-        return False
-    if any(each.name.endswith("set_grad_enabled") for each in fill.ops):
-        return False
-    if any(map(facts.program.operations.switches, facts.analysis.loops.sizes.helpers(fill.ops))):
-        return False
-    names = [node for node in ast.walk(op.statement) if isinstance(node, ast.Name)]
+def _may_switch_mode(facts: Facts, fill: Fill, slot: Slot) -> bool:
+    """Whether it may run in another grad mode than the allocation."""
+    program = facts.program
+    managers = fill.function.body.at[slot.node].contexts[len(fill.made.contexts) :]
+    inert = ("autocast", "record_function")
+    return (
+        not all(each and program.symbols.callee(each).endswith(inert) for each in managers)
+        or any(each.name.endswith("set_grad_enabled") for each in fill.ops)
+        or any(map(program.operations.switches, facts.analysis.loops.sizes.helpers(fill.ops)))
+    )
+
+
+def _keeps_index(fill: Fill, slot: Slot) -> bool:
+    """Whether its statement leaves its index alone."""
+    statement = fill.function.body.at[slot.node].statement
+    names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
     stored = {each.id for each in names if isinstance(each.ctx, ast.Store)}
     is_read = slot in fill.reads
     return is_read or not any(getattr(node, "id", "") in stored for node in ast.walk(slot.node))

@@ -119,7 +119,7 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
     if conflict:
         return _of_conflict(conflict, name, Cause.LIVE_GRAPH)
     if facts.once(_hides_torch):
-        return Obstacle(Cause.NO_EQUIVALENT, "a submodule takes the name `torch` in this package")
+        return Obstacle(Cause.NO_EQUIVALENT, "a submodule takes the name `torch` in this file")
     if reader := analysis.liveness.version_reader(site.receiver):
         return Obstacle(Cause.VERSION_READ, f"{place(reader)} would notice the write to {name}")
     views = analysis.views
@@ -139,9 +139,11 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
 
 
 def _hides_torch(facts: Facts) -> bool:
-    module = facts.module
-    is_package = module.path.endswith("__init__.py")
-    return is_package and facts.program.project.locate(".torch", module) is not None
+    """Whether a submodule of this package, or of one that it imports all of, has that name."""
+    module, project = facts.module, facts.program.project
+    stars = (op.name[:-1] for op in module.top.body.bindings.get("*", ()))
+    packages = [".", *stars] if module.path.endswith("__init__.py") else stars
+    return any(project.locate(f"{each}torch", module) for each in packages)
 
 
 def of_alias(facts: Facts, site: Site) -> Obstacle | None:

@@ -80,9 +80,7 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
 def _may_be_told_apart(facts: Facts, site: Site) -> bool:
     """Whether the next step may run code of the project on `x`, but not on `x.data`."""
     patches, user = facts.analysis.patches, only_user(site.op)
-    members = (each.name for each in site.op.users if each.kind is Kind.ATTRIBUTE)
-    is_overridden = any(patches.may_override(site.receiver, each) for each in members)
-    return is_overridden or bool(user and patches.may_intercept(user))
+    return patches.tells_apart(site.op) or bool(user and patches.may_intercept(user))
 
 
 def _is_only_computed_with(facts: Facts, alias: Op) -> bool:

@@ -23,6 +23,7 @@ from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
 
 _COPYING = "the value has the tensor's shape, dtype, device and strides, and neither is shared"
+_NO_PARAMETERS = {Is.SUBCLASS, Is.SHARDED, Is.SPARSE, Is.QUANTIZED, Is.LAZY, Is.INFERENCE}
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -165,9 +166,7 @@ def _replacement(facts: Facts, head: Site) -> Plan | None:
     slot = construction.slot(head.receiver) if isinstance(head.node.value, ast.Attribute) else None
     if not slot or not _is_simple(head) or not construction.is_unshared(head.receiver, head.op):
         return None
-    if not facts.program.value(head.op.args[1]).isdisjoint(
-        {Is.SUBCLASS, Is.SHARDED, Is.SPARSE, Is.LAZY}
-    ):
+    if not facts.program.value(head.op.args[1]).isdisjoint(_NO_PARAMETERS):
         return None
     plan = reads.operands(facts, head, False)
     edits = [Read(facts.span(head.node), False), *_wrapped(facts, head, slot, plan.edits)]
