@@ -74,7 +74,9 @@ class Agreement:
         owners = program.known(field.args[0]) if field.kind is Kind.ATTRIBUTE else ()
         classes = classes_in(owners)
         stores = (store for cls in classes for store in program.classes.stores(cls, field.name))
-        made = (store.stored for store in stores if store.function.name == "__init__")
+        made = [store.stored for store in stores if store.function.name == "__init__"]
+        if any(Is.INTEGER in program.value(op) for op in made):
+            return False
         if any(self.sources.may_be_integer(op) or _INTEGER in self.sources.of(op) for op in made):
             return False
         return program.value(target).isdisjoint({Is.INTEGER, Is.COMPLEX})

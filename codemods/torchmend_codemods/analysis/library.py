@@ -114,7 +114,7 @@ def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
     found = traits_of_call(name, operation.keywords, value)
     if name not in torch_ops.CASTS and name not in ("to_dense", "dequantize", "int_repr"):
         found |= subject & TRAITS - (set() if operation.aliases else _KEPT_BY_VIEWS) - {Is.LAZY}
-        found |= subject & {Is.INTEGER} if name == "clone" else set()
+        found |= subject & {Is.INTEGER} if name in ("clone", "sum", "cumsum") else set()
     if name == "type" and operation.operands[1:]:
         found = found - {Is.FOREIGN} | _of_dtype(operation.operands[1], value)
     if name == "to":

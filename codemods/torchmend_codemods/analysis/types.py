@@ -342,7 +342,7 @@ class Types:
         for op in found:
             if op.kind is Kind.PARAMETER:
                 return True
-            is_listed = self._symbols.callee(op) in library.COLLECTING | library.PASSING
+            is_listed = self._symbols.callee(op) in _LISTING
             inner = (
                 [op.receiver] if op.method in torch_ops.MODULE_METHODS else op.args[1:] * is_listed
             )
@@ -555,6 +555,7 @@ _INTERCEPTING = torch_ops.words(
     "__torch_function__ __torch_dispatch__ __setitem__ __iadd__ __isub__ __imul__ __itruediv__ "
     "data detach"
 )
+_LISTING = library.COLLECTING | library.PASSING | {"torch.nn.ModuleList", "torch.nn.ModuleDict"}
 _SHARDING = torch_ops.words("fully_shard parallelize_module distribute_module")
 _LISTS: dict[str, Atom] = {
     "parameters": Is.PARAMETER,

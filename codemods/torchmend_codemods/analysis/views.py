@@ -70,8 +70,8 @@ class Views:
         if op.method == "apply" and op.args[1:] and self._is_custom(op.receiver):
             return op.args[1]
         operation = program.operation(op)
-        if self._lists_rows(op):
-            return op.args[-1]
+        if whole_tensor := self._unbound(op):
+            return whole_tensor
         if not operation and op.kind is Kind.CALL:
             return self._base_of_call(op)
         if not operation or not operation.aliased or "d" not in operation.letters:
@@ -91,15 +91,19 @@ class Views:
         is_asked = is_given and "data" in call.function.body.named
         return program.callees(call) or (program.known_callees(call) if is_asked else [])
 
-    def _lists_rows(self, call: Op) -> bool:
-        """Whether it is the like of `list(x)`, which unbinds a tracked tensor."""
-        if self._program.symbols.callee(call) not in library.COLLECTING or not call.args[1:]:
-            return False
-        is_tensor = is_only(self._program.local_value(call.args[-1]), TENSORS)
-        return is_tensor and self._gradients.is_tracked(call.args[-1])
+    def _unbound(self, call: Op) -> Op | None:
+        """The tracked tensor whose rows the like of `list(x)` or `zip(names, x)` takes."""
+        program = self._program
+        dotted = program.symbols.callee(call)
+        given = library.iterated(dotted, call) if dotted in _COLLECTING else ()
+        tensors = (op for op in given if is_only(program.local_value(op), TENSORS))
+        return next(filter(self._gradients.is_tracked, tensors), None)
 
     def _is_part_of_result(self, op: Op) -> bool:
-        return op.kind is Kind.UNPACK and bool(self._callees(op.args[0]))
+        """Whether it is an item of what a function of the project returns or yields."""
+        if op.kind is not Kind.UNPACK and op.kind is not Kind.ELEMENT:
+            return False
+        return bool(self._callees(op.args[0])) or self._is_part_of_result(op.args[0])
 
     def _base_of_call(self, call: Op) -> Op | None:
         """The view that a helper returns, or what a distribution broadcasts."""
@@ -184,7 +188,7 @@ class Views:
         """Whether autograd refuses the view once its base has been written."""
         if self._is_part_of_result(view):
             return self.is_brittle(view.args[0])
-        is_row = view.kind in (Kind.ELEMENT, Kind.UNPACK) or self._lists_rows(view)
+        is_row = view.kind in (Kind.ELEMENT, Kind.UNPACK) or self._unbound(view)
         operation = self._program.operation(view.args[0] if view.kind is Kind.ITEM else view)
         is_one_of_several = is_row or bool(operation and "q" in operation.letters)
         is_custom = view.method == "apply"
