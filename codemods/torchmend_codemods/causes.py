@@ -44,6 +44,11 @@ class Cause(Enum):
         "the view is not used in a graph after the write",
         "Take the view again after the write, or work on a clone.",
     )
+    KEPT_VIEW = (
+        "view that is kept across a write",
+        "nothing changes `requires_grad` of the tensor or its base while the view exists",
+        "Take the view again after the write, or detach it.",
+    )
     WATCHED_VIEW = (
         "view whose own gradient is watched",
         "no hook on a view of the tensor, and no gradient by one, is needed after the write",

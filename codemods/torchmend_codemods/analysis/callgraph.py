@@ -25,7 +25,7 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.reflection import Reflection
 from torchmend_codemods.analysis.solver import Search, Solver
-from torchmend_codemods.analysis.specials import specials
+from torchmend_codemods.analysis.specials import OPERATOR_METHODS, specials
 from torchmend_codemods.analysis.symbols import Symbols, position
 from torchmend_codemods.analysis.types import Types
 from torchmend_codemods.analysis.values import Instance, Method, Outside, Value, classes_in, is_open
@@ -170,6 +170,8 @@ class CallGraph:
         elif cls:
             if name in _ON_INSTANCES:
                 self._on_instances(cls, _ON_INSTANCES[name], search)
+            elif name in OPERATOR_METHODS:
+                self._on_instances(cls, Kind.OPERATOR, search)
             if not name.startswith("__") or not name.endswith("__"):
                 self._by_name(cls, name, search)
         else:

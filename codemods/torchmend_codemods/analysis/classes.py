@@ -19,7 +19,8 @@ _ON_LIBRARY = re.compile(
 )
 _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
 _DATA_FIELD = re.compile(
-    r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']|__getattr__ ="""
+    r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']"""
+    r"|[( ]data=|__getattr__ ="
 )
 _ON_VARIABLE = re.compile(r"[ \t]class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
 _DELEGATING = re.compile(r"getattr\(self\._?data,")
@@ -163,13 +164,14 @@ class Classes:
 
     @memo
     def by_name(self, cls: Function) -> list[Op]:
-        """Each `setattr(self, name, value)` in the class and its ancestors."""
+        """Each `setattr(self, name, value)`, or the like, in the class and its ancestors."""
         found = (
             op
             for each in self.lineage(cls)
-            for op in each.module.named(ANY, each.module.offsets("setattr", *each.extent))
+            for word in ("setattr", "register_buffer", "register_parameter")
+            for op in each.module.named(ANY, each.module.offsets(word, *each.extent))
         )
-        stores = (op for op in found if op.kind is Kind.STORE_ATTRIBUTE)
+        stores = dict.fromkeys(op for op in found if op.kind is Kind.STORE_ATTRIBUTE)
         return [op for op in stores if self.class_of_self(op.args[0]) in self.lineage(cls)]
 
     @memo
@@ -264,16 +266,21 @@ class Classes:
     def may_be_record(self, spelled: str) -> bool:
         """Whether what is called by this name may make something with a `data` of its own."""
         name = spelled.rpartition(".")[2]
-        files = (file for each, file in self._project.subclass_files(name) if each == name)
+        files = [file for each, file in self._project.subclass_files(name) if each == name]
+        if name == spelled:
+            files += (f for f in self._project.mentioning(name) if f"\ndef {name}(" in f.text)
         is_library = spelled.startswith(("np.", "numpy.")) or name in library.RECORDS
         tuples = self._project.mentioning("namedtuple")
         is_tuple = any(f"tuple({quote}{name}{quote}" in f.text for f in tuples for quote in "\"'")
         return is_library or is_tuple or any(_DATA_FIELD.search(file.text) for file in files)
 
+    @memo
     def has_data(self, cls: Function) -> bool:
         """Whether instances have a `data` that is not a tensor's."""
         is_keyed = any(op.kind is not Kind.DEFINE for op in self.member(cls, "__getattr__"))
-        return (self.defines(cls, "data") or is_keyed) and not self.is_tensor(cls)
+        built = self.built_by_name(cls) if self.by_name(cls) else ()
+        is_given = any("data" in call.keywords for call in built)
+        return (self.defines(cls, "data") or is_keyed or is_given) and not self.is_tensor(cls)
 
 
 def _spelled_owner(file: Module, at: int) -> str | None:

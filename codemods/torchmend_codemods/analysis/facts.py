@@ -54,7 +54,7 @@ class Analysis:
         self.construction = Construction(program)
         self.patches = Patches(program)
         self.receivers = Receivers(program)
-        self.scalars = Scalars(program)
+        self.scalars = Scalars(program, self.patches)
         self.loops = Loops(program, places, gradients, self.effects)
         self.purity = Purity(program, gradients)
 

@@ -77,8 +77,10 @@ class Feature(Enum):
     SET_REDUCTION = (
         "",
         "reduction reduce",
-        r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)|setattr\(.*["']reduc""",
+        r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)|setattr\(.*["']reduc"""
+        r"|\A(?=[\s\S]*setattr\()[\s\S]*reduction\W+none",
     )
+    GROWING_IN_PLACE = ("unsqueeze_", "resize_ data", r"\.resize_\(1\)|\.data = .*(?:\(-?1\)|unsq)")
     ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
     # A mode that can tell a tensor from its `data`.
     FUNCTION_MODES = (

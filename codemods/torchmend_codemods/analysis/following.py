@@ -13,6 +13,7 @@ from torchmend_codemods.analysis.calls import (
     is_spread,
 )
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
+from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.values import Method
 
 if TYPE_CHECKING:
@@ -67,6 +68,10 @@ class Follower:
     def _note_instance(self, user: Op, used: Op, kind: Kind) -> None:
         if kind is Kind.CALL:
             self._note_call(user, used, used, True)
+        elif kind is Kind.OPERATOR:
+            for name, this, given in specials(user):
+                if name == self.function.name and this is used:
+                    self.calls.append(Call(user, self.function, used, given, True))
         elif (user.kind is kind and user.args[0] is used) or self._advances(user, kind):
             self.calls.append(Call(user, self.function, used, None, True))
 

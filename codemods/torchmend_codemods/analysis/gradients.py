@@ -44,7 +44,7 @@ class Gradients:
     def _is_tracked(self, key: tuple[Op, bool]) -> Iterable[bool]:
         op, by_callers = key
         inputs = self._tracked_inputs(op, by_callers)
-        if inputs is None or self._is_flagged(op):
+        if inputs is None or self.is_flagged(op):
             return _YES
         inputs = [*inputs, *self._written_into(op)]
         return _YES if any(self._tracked.ask((each, by_callers)) for each in inputs) else ()
@@ -113,12 +113,14 @@ class Gradients:
                     found.setdefault(tensor, []).append(op)
         return found
 
-    def _is_flagged(self, op: Op) -> bool:
+    def is_flagged(self, op: Op) -> bool:
+        """Whether a statement may tell it to require grad."""
         return any(
-            user.name.startswith("requires_grad")
-            and user.args[0] is op
-            and (user.kind is Kind.STORE_ATTRIBUTE or user.name == "requires_grad_")
+            user.stored.literal is not False
+            if user.kind is Kind.STORE_ATTRIBUTE
+            else user.name == "requires_grad_"
             for user in op.users
+            if user.name.startswith("requires_grad") and user.args[0] is op
         )
 
     def is_backward(self, op: Op) -> bool:

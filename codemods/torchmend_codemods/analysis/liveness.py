@@ -75,6 +75,7 @@ class Liveness:
         self._gradients, self._backward, self._effects = gradients, backward, effects
         self._from_write = Search(self._step_from_write)
         self._from_alias = Search(self._step_from_alias)
+        self._to_write = Search(self._step_to_write)
         self._from_save = Search(self._step_from_save)
         self._graphs: dict[Function, _Graphs] = {}
 
@@ -246,28 +247,38 @@ class Liveness:
         """What speaks against an alias sharing the version counter of its source."""
         return self._from_alias.nearest(read)
 
+    def write_through(self, read: Op) -> Op | None:
+        """Where something writes to the alias, and so to its source."""
+        return self._to_write.nearest(read)
+
     def _step_from_alias(self, alias: Op) -> tuple[Conflict | None, list[Op]]:
-        """Look at each use, and go on to its views and to where it is returned or stored."""
-        onward = list(self._program.symbols.loads(alias))
-        for use in alias.users:
-            is_method = use.kind is Kind.ATTRIBUTE and any(use.calls())
-            for user in use.calls() if is_method else (use,):
-                if conflict := self._of_use(alias, user):
-                    return conflict, []
-                onward += self._aliases_after(alias, user)
-        return None, onward
+        conflicts = (self._of_use(alias, user) for user in _users(alias))
+        conflict = next(filter(None, conflicts), None)
+        return conflict, [] if conflict else self._onward(alias)
+
+    def _step_to_write(self, alias: Op) -> tuple[Op | None, list[Op]]:
+        writes = (user for user in _users(alias) if self._writes(user, alias))
+        return next(writes, None), self._onward(alias)
+
+    @memo
+    def _onward(self, alias: Op) -> list[Op]:
+        """Its views, and where it is returned or stored."""
+        later = (each for user in _users(alias) for each in self._aliases_after(alias, user))
+        return [*self._program.symbols.loads(alias), *later]
+
+    @memo
+    def _writes(self, user: Op, alias: Op) -> bool:
+        written = self._effects.writes_by_callees(user, alias)
+        is_below = bool(written) and overlap(written, self._places.named(alias))
+        return is_below or alias in self._effects.targets(user)
 
     def _of_use(self, alias: Op, user: Op) -> Conflict | None:
         effects, function = self._effects, user.function
         if user.kind is Kind.RETURN and function.owner and function.name == "forward":
             is_wrapped = self._program.classes.is_autograd_function(function.owner)
             return Conflict(Why.GIVEN, user) if is_wrapped else None
-        written = effects.writes_by_callees(user, alias)
-        if alias in effects.targets(user) or (
-            written and overlap(written, self._places.named(alias))
-        ):
-            if conflict := self.of_write(user, alias):
-                return conflict
+        if self._writes(user, alias) and (conflict := self.of_write(user, alias)):
+            return conflict
         saves = [
             (place, stash)
             for place, stash in effects.saves(user)
@@ -370,6 +381,12 @@ class Liveness:
             for alias in outer
             for each in in_order(places.at_caller(alias, call))
         ]
+
+
+def _users(alias: Op) -> Iterator[Op]:
+    """A method call counts as one use."""
+    for use in alias.users:
+        yield from use.calls() if use.kind is Kind.ATTRIBUTE and any(use.calls()) else (use,)
 
 
 def _is_layer(function: Function) -> bool:

@@ -15,18 +15,16 @@ from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.values import Is, Method, is_open
 
-_BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor),")
+_BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch),")
 _MIXED_IN = "Parameter), {"  # As in `type(name, (Mixin, nn.Parameter), {})`.
 _WRAPPING = (
     _MIXED_IN,
     "self.data =",
     *(f"\n{indent}data: " for indent in ("    ", "  ", "\t")),
     "def data(",
-    "Parameter):",
-    "(Tensor):",
-    "(torch.Tensor):",
 )
-_TENSOR = "torch.Tensor"
+_SETS_BY_NAME = re.compile(r"self\.register_\w+\(\w+,|setattr\(self, \w+,")
+_TENSOR_CLASSES = ("Tensor", "Parameter", "Variable")
 _TESTS = ("isinstance", "is_tensor", "bool")
 _OF_COLLECTIONS = ("__getitem__", "__iter__")
 _OF_TUPLES = (ANY, *_OF_COLLECTIONS, "__add__", "__mul__", "__rmul__", "__imul__")
@@ -47,10 +45,11 @@ class Patches:
         namespace, _, name = program.symbols.callee(call).rpartition(".")
         if namespace:
             # An imported name can also be replaced in the module that imports it.
-            homes = (namespace, *[""] * (not call.method))
-            is_replaced = not self._namespaces(name).isdisjoint(homes)
+            own = (namespace, *[""] * (not call.method))
+            is_replaced = not self._namespaces(name).isdisjoint(own)
             return is_replaced or program.symbols.may_be_own(call.args[0])
-        return bool(call.method) and not self._namespaces(call.method).isdisjoint((_TENSOR, ""))
+        homes = self._namespaces(call.method) if call.method else ()
+        return any(not each or each.endswith(_TENSOR_CLASSES) for each in homes)
 
     def tells_apart(self, data: Op) -> bool:
         """Whether the x of `x.data` may be a record or a subclass that would take the next step
@@ -96,16 +95,35 @@ class Patches:
             for each in file.functions_at(m.end() - 1 for m in defining.finditer(file.text))
         )
         found = (each for each in around if each.is_class and classes.defines(each, member))
-        return [
-            each
-            for each in found
-            if classes.is_tensor(each) or classes.has_data(each) or _MIXED_IN in each.module.text
-        ]
+        records = (
+            each for each in found if classes.has_data(each) or _MIXED_IN in each.module.text
+        )
+        return [*records, *(each for each in self._subclasses if self._has_own(each, member))]
+
+    @cached_property
+    def _subclasses(self) -> list[Function]:
+        """The project's classes of tensors and of parameters."""
+        project, classes = self._program.project, self._program.classes
+        named = (each for base in _TENSOR_CLASSES for each in project.subclass_files(base))
+        found = (cls for name, file in named for cls in classes.defined(name, file))
+        return list(filter(classes.is_tensor, found))
+
+    def _has_own(self, cls: Function, member: str) -> bool:
+        """By its own definition or a mixin's, which may be out of sight."""
+        classes = self._program.classes
+        bases = classes.outside_bases(cls)
+        is_seen = all(name.startswith(("torch.", "abc.", "typing.", "object")) for name in bases)
+        return classes.defines(cls, member) or not is_seen
 
     @cached_property
     def _wrapping_files(self) -> list[Module]:
         files = self._program.project.mentioning("class")
-        return [file for file in files if any(clue in file.text for clue in _WRAPPING)]
+        return [
+            file
+            for file in files
+            if any(clue in file.text for clue in _WRAPPING)
+            or ("data=" in file.text and _SETS_BY_NAME.search(file.text))
+        ]
 
     @memo
     def _namespaces(self, name: str) -> set[str]:

@@ -41,6 +41,11 @@ _KEEPING = frozenset((Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.YIELD, Kind.EN
 _GRAPH_STATE = ("requires_grad", "grad_fn", "is_leaf")
 _OF_TENSORS = torch_ops.METADATA | {"data", "grad"}
 _SAME_RANK = torch_ops.words("data detach Parameter float")
+# The operations that autocast runs in lower precision start like this.
+_AUTOCAST = (
+    *("linear", "conv", "matmul", "mm", "mv", "bmm", "addmm", "addmv", "addr", "addbmm", "baddbmm"),
+    *("einsum", "prelu", "chain_matmul", "multi_dot", "vecdot", "scaled_dot_product_attention"),
+)
 _LEAVES = frozenset({Is.PARAMETER, Is.BUFFER})
 _DATA = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY})
 
@@ -73,7 +78,7 @@ class Purity:
         if op.kind is Kind.ATTRIBUTE and op.name in _GRAPH_STATE:
             is_leaf = is_only(self._program.local_value(op.args[0]), _LEAVES)
             return not is_leaf and any(each in moved for each in definitions(op.args[0]))
-        if self._picks_kernel(op, moved):
+        if self._picks_kernel(op, moved) or self._fills_cast_cache(op):
             return True
         if op.kind is Kind.STORE_ITEM:
             changed = list(op.args[:1])
@@ -84,6 +89,16 @@ class Purity:
             is_recorded = operation and operation.letters != torch_ops.INITIALISER
             changed = operation.written if operation and is_recorded else []
         return not all(self._is_scratch(each, moved) for each in changed)
+
+    def _fills_cast_cache(self, op: Op) -> bool:
+        """Autocast keeps its cast of a leaf. Up to torch 2.10, one without a graph is reused."""
+        program = self._program
+        operation = program.operation(op)
+        if not operation or not operation.name.startswith(_AUTOCAST):
+            return False
+        leaves = (each for each in operation.inputs if not program.operation(identity(each)))
+        is_tracked = any(map(self._gradients.is_tracked, leaves))
+        return is_tracked and program.features.has(Feature.AUTOCAST)
 
     def _picks_kernel(self, op: Op, moved: Container[Op]) -> bool:
         """Whether torch may compute it in another way, which rounds otherwise, without a graph."""

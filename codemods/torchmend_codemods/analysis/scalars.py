@@ -7,7 +7,8 @@ from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
+from torchmend_codemods.analysis.ir import Kind, Op, is_sliced, uses
+from torchmend_codemods.analysis.patches import Patches
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
@@ -32,18 +33,22 @@ class Rank(IntEnum):
 
 
 class Scalars:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, patches: Patches) -> None:
+        self._program, self._patches = program, patches
         self._solver: Solver[Op, Rank] = Solver(self._find)
         # What it may be. A Python number gives nothing.
         self.ranks = self._solver.ask
 
     def _find(self, op: Op) -> Iterable[Rank]:
-        program, kind = self._program, op.kind
-        if is_only(program.local_value(op), NUMBER) or self._is_option(op):
+        if is_only(self._program.local_value(op), NUMBER) or self._is_option(op):
             return ()
         if any(user.name in torch_ops.RESHAPES for user in op.users):
             return [Rank.UNKNOWN]
+        is_doubtful = self._may_be_reshaped(op) or self._patches.may_intercept(op)
+        return [*self._as_made(op), *[Rank.UNKNOWN] * is_doubtful]
+
+    def _as_made(self, op: Op) -> Iterable[Rank]:
+        program, kind = self._program, op.kind
         if kind is Kind.PHI:
             return self._join(op.args)
         if kind is Kind.NARROW or kind is Kind.STORE_ITEM:
@@ -72,6 +77,21 @@ class Scalars:
             if Is.PARAMETER in program.local_value(op) or op.name == "grad"
             else Rank.UNKNOWN
         ]
+
+    def _may_be_reshaped(self, op: Op) -> bool:
+        """In place: here, or by a function that gets it."""
+        program, holders = self._program, [op]
+        for user, used in (use for holder in holders for use in uses(holder)):
+            is_assigned = user.kind is Kind.STORE_ATTRIBUTE and user.name == "data"
+            if user.name in torch_ops.RESHAPES or (is_assigned and user.args[0] is used):
+                return True
+            if user.kind in (Kind.COLLECT, Kind.ELEMENT) and user not in holders:
+                holders.append(user)
+            elif user.kind is Kind.CALL and not program.symbols.callee(user):
+                is_given = not program.operation(user) and user.method != "append"
+                if is_given and program.features.has(Feature.GROWING_IN_PLACE):
+                    return True
+        return False
 
     def _is_option(self, op: Op) -> bool:
         """`args.weight`, which in arithmetic is a number unless the code shows a tensor."""

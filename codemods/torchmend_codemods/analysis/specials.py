@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torchmend_codemods.analysis.expressions import OPERATORS
 from torchmend_codemods.analysis.ir import Kind, Op
 
 # Where Python's name for an operator is not torch's.
@@ -19,6 +20,9 @@ _STEMS = {
     "bitwise_not": "invert",
     "positive": "pos",
 }
+OPERATOR_METHODS = frozenset(
+    f"__{side}{_STEMS.get(name, name)}__" for name in OPERATORS.values() for side in ("", "r", "i")
+)
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _BUILTINS = frozenset(("len", "int", "float", "bool", "round", "abs", "str", "repr", "pow"))
 

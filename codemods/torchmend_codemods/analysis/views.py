@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost
@@ -39,6 +40,8 @@ from torchmend_codemods.analysis.values import (
 
 _NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
 _OWNING = torch_ops.REDUCTIONS | torch_ops.words("clone cat stack mm bmm softmax log_softmax")
+_HOLDING = (Kind.COLLECT, Kind.DEFINE)
+_IGNORING_VIEWS = torch_ops.METADATA | {"data", "detach"}
 _COLLECTING = library.COLLECTING | library.JOINING
 _VIEWED_WEIGHT = re.compile(
     r"\.weight(?:\.(?:m?T\b|(?:t|transpose|permute|view|reshape|narrow|flatten)\()|\[[^]\n]*:)"
@@ -198,17 +201,29 @@ class Views:
         inner = (each for function in functions for each in self._returned.ask(function))
         return any(self.is_brittle(each) for each in inner if not self._program.callees(each))
 
+    def is_of_leaf(self, view: Op) -> bool:
+        """Whether it views a parameter, or a tensor that is told to require grad.
+
+        A write gives it a new graph, which is another one if that flag was set in between.
+        """
+        bases = filter(None, map(self._base, self.chain(view)))
+        return any(
+            each.method == "requires_grad_"
+            or self._gradients.is_flagged(each)
+            or Is.PARAMETER in self._program.local_value(each)
+            for base in bases
+            for each in definitions(base)
+        )
+
     @memo
     def _named_views(self, function: Function) -> dict[Op, list[tuple[Op, int]]]:
-        """By root: the views that have a variable, with the operations that they outlast."""
+        """By root: the views that a variable holds, with the operations that they outlast."""
         found: dict[Op, list[tuple[Op, int]]] = {}
-        for view in function.body.variables:
-            if view.function is function and self._held_views(view):
-                later = [
-                    u for u in view.users if u.name not in ("data", "detach", *torch_ops.METADATA)
-                ]
+        for holder in function.body.variables:
+            for view in self._held_views(holder) if holder.function is function else ():
+                later = [each for each in holder.users if each.name not in _IGNORING_VIEWS]
                 for root in {place.root for place in self._viewed(view)}:
-                    found.setdefault(root, []).append((view, before(later, view.bit)))
+                    found.setdefault(root, []).append((view, before(later, holder.bit)))
         return found
 
     def _viewed(self, view: Op) -> frozenset[Place]:
@@ -234,11 +249,13 @@ class Views:
         return self._places.of(view) if is_nested else self._viewed(view)
 
     def _held_views(self, holder: Op) -> list[Op]:
-        """The value if it is a view, and the views that it puts into a container."""
-        found = [holder]
+        """The value if it is a view, and the views that it puts into a container or an object."""
+        program, found = self._program, [holder]
         for op in found:
-            is_container = op.kind is Kind.COLLECT or (op.kind is Kind.PHI and op is not holder)
-            is_container = is_container or self._program.symbols.callee(op) in _COLLECTING
+            is_container = op.kind in _HOLDING or (op.kind is Kind.PHI and op is not holder)
+            is_container = is_container or program.symbols.callee(op) in _COLLECTING
+            if op.kind is Kind.CALL and op.inputs[1:] and not op.method:
+                is_container = is_container or any(call.this is op for call in program.callees(op))
             parts = (op.stored,) if op.kind is Kind.STORE_ITEM else op.inputs * is_container
             found += [each for each in parts if each not in found]
         return [op for op in found if self._base(op)]
@@ -342,17 +359,16 @@ class Views:
             built = (each for each in held if each.root.kind is Kind.CALL)
             # So it does in the constructor, where the search ends.
             new = [each for each in own if each.root is caller.this and caller.name in CONSTRUCTORS]
-            views = [*self._across(call.op, own), *self._kept(built)]
-            views += (
+            older = [*self._across(call.op, own), *self._kept(built)]
+            older += (
                 view
                 for view in (self._stored_views(caller) if new else ())
                 if after(view) & call.op.bit and overlap(self._viewed(view), new)
             )
-            views += self.chain(given) if given else ()
-            objecting = (
-                each
-                for each in views
-                if is_repointed or self.is_brittle(each) or self.is_hooked(each)
+            views = [*older, *(self.chain(given) if given else ())]
+            objecting = chain(
+                (e for e in views if is_repointed or self.is_brittle(e) or self.is_hooked(e)),
+                filter(self.is_of_leaf, older),
             )
             if view := next(objecting, None):
                 return view, []

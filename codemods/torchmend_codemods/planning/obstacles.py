@@ -114,18 +114,26 @@ def _is_shown_verbatim(facts: Facts, site: Site) -> bool:
 
 
 def of_write(facts: Facts, site: Site) -> Obstacle | None:
-    analysis, name = facts.analysis, quote(facts.source, site.node.value)
-    conflict = analysis.liveness.of_write(site.top, site.receiver)
+    conflict = facts.analysis.liveness.of_write(site.top, site.receiver)
     if conflict:
-        return _of_conflict(conflict, name, Cause.LIVE_GRAPH)
+        return _of_conflict(conflict, quote(facts.source, site.node.value), Cause.LIVE_GRAPH)
     if facts.once(_hides_torch):
         return Obstacle(Cause.NO_EQUIVALENT, "a submodule takes the name `torch` in this file")
-    if reader := analysis.liveness.version_reader(site.receiver):
+    return _of_new_version(facts, site, site.top)
+
+
+def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
+    """What else than a saved tensor notices that the version counter goes up."""
+    analysis, name = facts.analysis, quote(facts.source, site.node.value)
+    views, target = analysis.views, site.receiver
+    if reader := analysis.liveness.version_reader(target):
         return Obstacle(Cause.VERSION_READ, f"{place(reader)} would notice the write to {name}")
-    views = analysis.views
-    target = site.receiver
-    nearby = (*views.chain(target), *views.used_across(site.top, target), *views.kept(target))
+    older = (*views.used_across(write, target), *views.kept(target))
+    if site.form is Form.READ:  # The alias has its source's place, but its own views have no graph.
+        older = tuple(filter(views.is_of_leaf, older))
+    nearby = (*views.chain(target), *older)
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
+    view = view or next(filter(views.is_of_leaf, older), None)
     if any(map(views.is_hooked, (view or target, *nearby))) or analysis.hooks.watch_view_of(target):
         detail = f"a write to {name} that autograd sees drops the hook of any view of it"
         return Obstacle(Cause.WATCHED_VIEW, detail)
@@ -133,8 +141,11 @@ def of_write(facts: Facts, site: Site) -> Obstacle | None:
         detail = f"the view from {place(asked)} gets no gradient once {name} is written"
         return Obstacle(Cause.WATCHED_VIEW, detail)
     if view:
-        detail = f"autograd refuses the view from {place(view)} once {name} is written"
-        return Obstacle(Cause.VIEW, detail)
+        is_refused = views.is_brittle(view)
+        verb, cause = ("refuses", Cause.VIEW) if is_refused else ("rebuilds", Cause.KEPT_VIEW)
+        return Obstacle(
+            cause, f"autograd {verb} the view from {place(view)} once {name} is written"
+        )
     return None
 
 
@@ -147,9 +158,12 @@ def _hides_torch(facts: Facts) -> bool:
 
 
 def of_alias(facts: Facts, site: Site) -> Obstacle | None:
-    conflict = facts.analysis.liveness.of_read(site.op)
-    name = quote(facts.source, site.node.value)
-    return _of_conflict(conflict, name, Cause.SAVED_READ) if conflict else None
+    liveness = facts.analysis.liveness
+    if conflict := liveness.of_read(site.op):
+        return _of_conflict(conflict, quote(facts.source, site.node.value), Cause.SAVED_READ)
+    if site.form is not Form.READ or not (write := liveness.write_through(site.op)):
+        return None
+    return _of_new_version(facts, site, write if write.function is site.op.function else site.op)
 
 
 def _of_conflict(conflict: Conflict, name: str, pending: Cause) -> Obstacle:

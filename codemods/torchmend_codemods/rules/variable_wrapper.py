@@ -139,9 +139,12 @@ def _exported(facts: Facts) -> Iterator[str]:
 
 
 def _is_read_off_a_module(facts: Facts, name: str) -> bool:
-    """Whether a file reads `x.Variable`, where x may be this module, by whatever way."""
+    """Whether a file reads `x.Variable`, where x may be this module, or may ask `getattr` to."""
     program, member = facts.program, re.compile(rf"(?<!torch)(?<!autograd)\.{name}\b")
     for file in program.project.mentioning(name):
+        is_quoted = f'"{name}"' in file.text or f"'{name}'" in file.text
+        if is_quoted and (file.has("getattr(") or facts.module.has("getattr(")):
+            return True
         for op in file.named(name, (match.start() for match in member.finditer(file.text))):
             if op.kind is Kind.ATTRIBUTE:
                 owner = program.local_value(op.args[0])
