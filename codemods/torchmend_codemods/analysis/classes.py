@@ -109,6 +109,17 @@ class Classes:
         return [each for each in found if "" in self.outside_bases(each)]
 
     @memo
+    def overrides(self, cls: Function, name: str) -> list[Op]:
+        """What subclasses bind the name to, where that is not what the class itself has."""
+        own, project = self.member(cls, name), self._project
+        binding = re.compile(rf"def {name}\(|\n[ \t]+{name} *=")
+        count = sum(len(binding.findall(file.text)) for file in project.mentioning(name))
+        if count <= len(own):
+            return []  # This spares looking at what may be thousands of subclasses.
+        below = (*self.subclasses(cls), *self.with_computed_base)
+        return [op for each in below for op in self.member(each, name) if op not in own]
+
+    @memo
     def defined(self, name: str, file: Module) -> list[Function]:
         """The file's classes of that name."""
         offsets = [

@@ -139,7 +139,7 @@ class Construction:
         classes = [atom for atom in value if isinstance(atom, Function) and atom.is_class]
         if classes:
             return len(classes) == len(value) and all(map(self._is_undecorated, classes))
-        callees = program.callees(made)
+        callees = program.all_callees(made)
         return bool(callees) and all(self._returns_new(call.function, seen) for call in callees)
 
     @memo
@@ -247,7 +247,7 @@ class Construction:
             if operation.letters == torch_ops.INITIALISER:
                 return _is_dropped(call)
             return not operation.aliases and "d" not in operation.letters
-        parameters = [each for callee in program.callees(call) for each in callee.parameters(used)]
+        parameters = [each for to in program.all_callees(call) for each in to.parameters(used)]
         if parameters and Is.PARAMETER in program.local_value(used):
             return all(map(_is_only_filled, parameters))
         return program.symbols.callee(call) in _INSPECTING

@@ -88,7 +88,7 @@ class Laziness:
             return list(program.symbols.bindings(op)) or None
         if op.kind is Kind.ATTRIBUTE and (cls := program.classes.class_of_self(op.args[0])):
             return [store.args[1] for store in program.classes.stores(cls, op.name)] or None
-        callees = [call.function for call in program.callees(op)]
+        callees = [call.function for call in program.all_callees(op)]
         if any(each.is_generator or each.name == "__init__" for each in callees):
             return None
         return [leaving.args[0] for each in callees for leaving in each.body.exits] or None

@@ -10,16 +10,17 @@ from torchmend_codemods.analysis.callgraph import CallGraph
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
-from torchmend_codemods.analysis.ir import Function, Kind, Op, key
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, key
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.operations import Operations
-from torchmend_codemods.analysis.project import Project
+from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.types import Types
 from torchmend_codemods.analysis.values import (
     TENSORS,
+    Atom,
     Instance,
     Is,
     Layer,
@@ -132,6 +133,28 @@ class Program:
             return []
         value = self.known(op.args[0])
         return [] if is_open(value) else self.graph.callees(op, value)
+
+    def all_callees(self, call: Op, callee: Value | None = None) -> list[Call]:
+        """What a call runs, for a proof: nothing unless it cannot run anything else."""
+        if call.kind is not Kind.CALL or self.symbols.callee(call) or self.operation(call):
+            return []
+        value = self.local_value(call.args[0]) if callee is None else callee
+        found, named = self.graph.callees(call, value), identity(call.args[0])
+        if not found or not all(map(self._has_one_meaning, kinds(value))):
+            return []
+        is_member = named.kind is Kind.ATTRIBUTE or named.kind is Kind.FREE
+        return [] if is_member and self.classes.is_replaced(named.name) else found
+
+    def _has_one_meaning(self, callee: Atom) -> bool:
+        """Whether no override can run in its place, and no hook beside it."""
+        overrides = self.classes.overrides
+        if isinstance(callee, Method):
+            return not overrides(callee.cls, callee.function.name)
+        if isinstance(callee, Instance):
+            is_hooked = self.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
+            return bool(self._local.entries(callee.cls)) and not is_hooked
+        # A package may have a submodule of a function's name, which nobody can call.
+        return isinstance(callee, (Function, Module))
 
     @memo
     def callees(self, op: Op) -> list[Call]:

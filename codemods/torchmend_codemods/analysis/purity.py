@@ -203,8 +203,11 @@ class Purity:
     def _owners(self, op: Op) -> list[Function]:
         """The classes that may compute the attribute."""
         owner = self._program.local_value(op.args[0])
-        classes = classes_in(owner)
-        return [*classes, *self._with_property(op)] if is_open(owner) else classes
+        classes, own = self._program.classes, classes_in(owner)
+        if is_open(owner):
+            return [*own, *self._with_property(op)]
+        others = classes.with_property(op.name) if own else ()
+        return [*own, *(e for e in others if any(classes.are_related(e, cls) for cls in own))]
 
     def _is_described(self, op: Op) -> bool:
         """Whether its class makes the attribute with a call, as in `x = property(get_x)`."""
@@ -256,6 +259,8 @@ class Purity:
             return False
         if op.kind is not Kind.CALL:
             return True
+        if self._may_be_own_method(op) and self._laziness.may_cache(op.args[0], (op.method,)):
+            return False
         if operation := program.operation(op):
             return operation.name not in torch_ops.FLAG_SETTERS and operation.name != "backward"
         dotted = program.symbols.callee(op)
@@ -270,14 +275,23 @@ class Purity:
             return False
         if dotted:
             return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
-        if callees := program.callees(op):
-            return not any(
-                self._impure.ask(call.function) or call.function.is_wrapped for call in callees
+        if program.callees(op):
+            functions = [call.function for call in program.all_callees(op)]
+            return bool(functions) and not any(
+                f.is_wrapped or self._impure.ask(f) for f in functions
             )
         is_plain = op.method in LISTING or op.method in library.CONTAINER_METHODS
         return is_plain or bool(
             op.method and is_only(program.local_value(op.receiver), _DATA | TENSORS)
         )
+
+    def _may_be_own_method(self, call: Op) -> bool:
+        """Whether it may compute a value in the project, under a tensor's or a dict's name."""
+        program = self._program
+        if not call.method or program.symbols.callee(call) or call.receiver.name in _OF_TENSORS:
+            return False
+        operation = program.operation(call)
+        return not (operation and operation.aliases) and is_open(program.local_value(call.receiver))
 
     def _consumes(self, op: Op, iterables: Iterable[Op]) -> bool:
         """Whether it advances something that computes its items on demand."""

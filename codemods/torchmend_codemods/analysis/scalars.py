@@ -146,12 +146,12 @@ class Scalars:
 
     def _called(self, call: Op) -> Iterable[Rank]:
         program = self._program
+        if callees := program.callees(call):
+            exits = (op for each in callees for op in each.function.body.exits if op.args)
+            is_whole = program.all_callees(call) and not any(c.function.is_wrapped for c in callees)
+            return [*self._join(op.args[0] for op in exits), *[Rank.UNKNOWN] * (not is_whole)]
         if call.method and program.classes.is_replaced(call.method):
             return [Rank.UNKNOWN]
-        if callees := program.callees(call):
-            return self._join(
-                op.args[0] for c in callees for op in c.function.body.exits if op.args
-            )
         atoms = kinds(program.known(call.args[0]))
         found = set()
         for atom in atoms:

@@ -13,13 +13,10 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import (
     TENSORS,
-    Instance,
     Is,
     Layer,
-    Method,
     is_only,
     is_open,
-    kinds,
 )
 
 # They keep nothing of what they are given.
@@ -132,11 +129,9 @@ class Temporaries:
     @memo
     def callees(self, op: Op) -> list[Call]:
         """What a call runs, where that is nothing but the project's own functions."""
-        found = self._program.known_callees(op)
-        value = self._program.known(op.args[0]) if found else frozenset()
-        is_whole = all(isinstance(atom, (Function, Method, Instance)) for atom in kinds(value))
-        is_plain = not any(call.function.is_wrapped for call in found)
-        return found if is_whole and is_plain else []
+        program = self._program
+        found = program.known_callees(op) and program.all_callees(op, program.known(op.args[0]))
+        return [] if any(call.function.is_wrapped for call in found) else found
 
     def consumes(self, call: Op) -> bool:
         """Whether it is a call of a builtin, or of torch, that keeps none of its arguments."""

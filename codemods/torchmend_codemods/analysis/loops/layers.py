@@ -11,7 +11,6 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import words
 from torchmend_codemods.analysis.values import (
     Inside,
-    Instance,
     Is,
     Layer,
     Method,
@@ -74,23 +73,10 @@ def _plain(value: Value) -> list[Layer]:
 
 def functions(program: Program, sizes: Sizes, call: Op) -> list[Call] | None:
     """For a call of the project's own code: each function that it may run."""
-    value, classes = _callee(program, sizes, call), program.classes
-    found = program.graph.callees(call, value)
-    for atom in value:
-        if isinstance(atom, Method):
-            name, below = atom.function.name, classes.subclasses(atom.cls)
-            if any(classes.methods(each, name) != [atom.function] for each in below):
-                return None
-            if any(classes.methods(each, name) for each in classes.with_computed_base):
-                return None
-        elif isinstance(atom, Instance):
-            if not classes.methods(atom.cls, "forward"):
-                return None
-        elif not isinstance(atom, Function) or atom.is_class:
-            return None
+    found = program.all_callees(call, _callee(program, sizes, call))
     decorators = {op.name.rpartition(".")[2] for each in found for op in each.function.decorators}
-    is_plain = decorators <= _HARMLESS_DECORATORS
-    return found if is_plain and not any(c.function.is_generator for c in found) else None
+    is_other = any(each.function.is_generator or each.this is call for each in found)
+    return found if decorators <= _HARMLESS_DECORATORS and not is_other else None
 
 
 def is_code(callee: Value) -> bool:
