@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from torchmend_codemods.analysis import library
+from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
@@ -64,7 +64,7 @@ class Classes:
 
     @memo
     def is_tensor(self, cls: Function) -> bool:
-        return any(name.endswith(("Tensor", "Parameter", "Variable")) for name in self._torch(cls))
+        return any(name.endswith(torch_ops.TENSOR_CLASSES) for name in self._torch(cls))
 
     @memo
     def is_module(self, cls: Function) -> bool:

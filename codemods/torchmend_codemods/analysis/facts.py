@@ -26,6 +26,7 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.purity import Purity
 from torchmend_codemods.analysis.receivers import Receiver, Receivers
+from torchmend_codemods.analysis.records import Records
 from torchmend_codemods.analysis.scalars import Rank, Scalars
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.views import Views
@@ -53,6 +54,7 @@ class Analysis:
         self.holders = Holders(program, places, self.layouts, self.dtypes.sources)
         self.construction = Construction(program)
         self.patches = Patches(program)
+        self.records = Records(program)
         self.receivers = Receivers(program)
         self.scalars = Scalars(program, self.patches)
         self.loops = Loops(program, places, gradients, self.effects)

@@ -30,6 +30,7 @@ UNKNOWN_FUNCTION = "tvwsrd"
 # Forms of the language, and constructors, that work like operations.
 INDEX, INITIALISER, COLLECTIVE = "tvsdk", "tvwk", "w"
 WRAPPERS = {"Variable": "tvk", "Parameter": "tvk", "Buffer": "tvk"}
+TENSOR_CLASSES = ("Tensor", "Parameter", "Variable")
 VIEW_ATTRIBUTES = {"data": "tvk", **dict.fromkeys(("T", "mT", "H", "mH"), "tvdk")}
 VIEW_ATTRIBUTES |= {"real": "tvd", "imag": "tvd"}
 

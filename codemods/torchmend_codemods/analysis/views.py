@@ -44,9 +44,10 @@ _HOLDING = (Kind.COLLECT, Kind.DEFINE)
 _IGNORING_VIEWS = torch_ops.METADATA | {"data", "detach"}
 _COLLECTING = library.COLLECTING | library.JOINING
 _VIEWED_WEIGHT = re.compile(
-    r"\.weight(?:\.(?:m?T\b|(?:t|transpose|permute|view|reshape|narrow|flatten)\()|\[[^]\n]*:)"
+    r"(?:\.weight|\.bias|(?<=[ \[(])p|(?<=[ \[(])param)(?:\[[^]\n]*:|\.m?T\b"
+    r"|\.(?:t|transpose|permute|view|reshape|narrow|flatten|chunk|split|unbind)\()"
 )
-_STORING = re.compile(r"(?:\.\w+|\]) *= *[\w.\[\]]+\Z")
+_STORING = re.compile(r"(?:(?:\.\w+|\]) *= *(?:\[|\{\w+: )?|\.\w+\.append\()[\w.\[\]]*\Z")
 # A function, a place that its callers know too, and whether that gets another storage.
 _Written = tuple[Function, Place, bool]
 
@@ -278,7 +279,10 @@ class Views:
     def _stashed(self) -> dict[Function, list[tuple[Op, Op, frozenset[Place]]]]:
         """By function: what leaves a view of a weight in some object, as tying does."""
         program, pending = self._program, []
-        for file in program.project.mentioning("weight"):
+        words = ("weight", "parameters", "named_parameters")
+        for file in dict.fromkeys(
+            file for word in words for file in program.project.mentioning(word)
+        ):
             ends = [m.start() for m in _VIEWED_WEIGHT.finditer(file.text)]
             stored = (at for at in ends if _STORING.search(file.text, max(at - 120, 0), at))
             for function in file.functions_at(stored):

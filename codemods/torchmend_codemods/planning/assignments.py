@@ -47,7 +47,7 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         facts, site
     ):
         return False
-    if facts.analysis.patches.tells_apart(site.op):
+    if facts.analysis.records.tell_apart(site.op):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(

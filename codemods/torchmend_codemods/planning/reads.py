@@ -79,8 +79,10 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
 
 def _may_be_told_apart(facts: Facts, site: Site) -> bool:
     """Whether the next step may run code of the project on `x`, but not on `x.data`."""
-    patches, user = facts.analysis.patches, only_user(site.op)
-    return patches.tells_apart(site.op) or bool(user and patches.may_intercept(user))
+    analysis, user = facts.analysis, only_user(site.op)
+    return analysis.records.tell_apart(site.op) or bool(
+        user and analysis.patches.may_intercept(user)
+    )
 
 
 def _is_only_computed_with(facts: Facts, alias: Op) -> bool:

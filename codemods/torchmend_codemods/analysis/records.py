@@ -1,0 +1,165 @@
+"""Whether a rewrite that drops `.data` could meet something that takes the next step differently.
+
+A *record* is an object with a `data` of its own. It refuses `detach()`, but it may well have a
+`shape`, an index or an operator. So may a subclass of a tensor, which `.data` goes round.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.project import Module
+from torchmend_codemods.analysis.specials import specials
+from torchmend_codemods.analysis.values import Is, is_open
+
+_STORED = re.compile(r"""(?<=self\.)data *(?:=(?!=)|[:,][^\n()]*=(?!=))|(?<=def )data\(""")
+_REGISTERED = ('_buffer("', '_parameter("', "_buffer('", "_parameter('")
+_DECLARED = re.compile(r"(?<=[ \t])data *[:=]")
+_BY_NAME = re.compile(r"__getattr__ *=|self\.register_\w+\(\w+,|setattr\(self, \w+,")
+_INLINE = re.compile(r"(?:namedtuple|NamedTuple|Namespace|make_dataclass)\((?:[^()]|\([^()]*\))*")
+_MAKERS = ("namedtuple", "NamedTuple", "SimpleNamespace", "Namespace", "make_dataclass")
+_MIXED_IN = "Parameter), {"  # As in `type(name, (Mixin, nn.Parameter), {})`.
+_TESTS = ("isinstance", "is_tensor", "bool")
+_OF_COLLECTIONS = ("__getitem__", "__iter__")
+# Masked, sparse and labelled arrays answer these otherwise than their `data` does.
+_OF_ARRAYS = (*_OF_COLLECTIONS, "tolist", "item", "shape", "ndim")
+_OF_TUPLES = (*_OF_COLLECTIONS, "__add__", "__mul__", "__rmul__")
+
+
+class Records:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def tell_apart(self, data: Op) -> bool:
+        """Whether what uses this `x.data` may do something else with x, and not raise."""
+        receiver = identity(data.args[0])
+        if receiver.name == "grad" or self._program.symbols.callee(receiver).startswith("torch."):
+            return False
+        members = set(_members(data))
+        if any(map(self._is_overridden, members - {ANY})):
+            return True
+        is_possible = any(self._may_have(receiver, member) for member in members)
+        return is_possible and self._is_presumed(receiver)
+
+    def _may_have(self, receiver: Op, member: str) -> bool:
+        """Whether a record that this may be has the member."""
+        features, is_weight = self._program.features, receiver.name in torch_ops.PARAMETER_NAMES
+        if member in self._inline_members or self._program.classes.proxies:
+            return True
+        if is_weight:
+            # Every dataset has these, and none is a weight.
+            return member not in _OF_COLLECTIONS and self._is_defined(member)
+        return (
+            member == ANY
+            or (member in _OF_ARRAYS and features.has(Feature.INDEXED_RECORDS))
+            or (member in _OF_TUPLES and features.has(Feature.PACKING))
+            or self._is_defined(member)
+        )
+
+    def _is_presumed(self, receiver: Op) -> bool:
+        """Whether only a name, or only some of its callers, speak for a tensor."""
+        program = self._program
+        if receiver.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(receiver.args[0]):
+            is_removable = program.features.has(Feature.REMOVED_PARAMETERS)
+            if is_removable or Is.UNKNOWN in program.known(receiver.args[0]):
+                return True
+        return is_open(program.known(receiver))
+
+    @memo
+    def _is_defined(self, member: str) -> bool:
+        # `Receivers.may_be_indexed_record` judges the items of the library's containers.
+        containers = () if member.startswith("__") else self._derived_from("UserDict", "UserList")
+        return any(self._program.classes.defines(c, member) for c in (*self._classes, *containers))
+
+    @cached_property
+    def _classes(self) -> list[Function]:
+        classes, files = self._program.classes, self._program.project.mentioning("data")
+        around = (each for file in files for each in file.functions_at(_field_offsets(file)))
+        found = [each for each in around if each.is_class and classes.has_data(each)]
+        found += self._with_inline_base()
+        return [each for cls in found for each in (cls, *classes.subclasses(cls))]
+
+    def _derived_from(self, *bases: str) -> list[Function]:
+        program = self._program
+        named = (each for base in sorted(bases) for each in program.project.subclass_files(base))
+        return [cls for name, file in named for cls in program.classes.defined(name, file)]
+
+    def _with_inline_base(self) -> Iterator[Function]:
+        """Classes that may extend a `namedtuple` with a `data`, which is made in their file."""
+        for file in self._program.project.mentioning("namedtuple"):
+            if any(_fields(file.text)):
+                own = (each for each in file.top.body.defined.values() if each.is_class)
+                yield from (cls for cls in own if "" in self._program.classes.outside_bases(cls))
+
+    @cached_property
+    def _inline_members(self) -> set[str]:
+        """Those of the named tuples and namespaces that have a `data`."""
+        files = {file for word in _MAKERS for file in self._program.project.mentioning(word)}
+        found = {word for file in files for word in _fields(file.text)}
+        is_tuple = "namedtuple" in found or any(map(self._is_tuple, self._classes))
+        return found.union(_OF_TUPLES if is_tuple else ())
+
+    def _is_tuple(self, cls: Function) -> bool:
+        return "typing.NamedTuple" in self._program.classes.outside_bases(cls)
+
+    @memo
+    def _is_overridden(self, member: str) -> bool:
+        """Whether a subclass of a tensor has its own, or a mixin that is out of sight."""
+        classes = self._program.classes
+        for cls in self._subclasses:
+            bases = classes.outside_bases(cls)
+            is_seen = all(
+                each.startswith(("torch.", "abc.", "typing.", "object")) for each in bases
+            )
+            if classes.defines(cls, member) or not is_seen:
+                return True
+        return False
+
+    @cached_property
+    def _subclasses(self) -> list[Function]:
+        """The project's classes of tensors and of parameters, and what it mixes into one."""
+        program = self._program
+        found = self._derived_from(*torch_ops.TENSOR_CLASSES)
+        mixing = (f for f in program.project.mentioning("Parameter") if _MIXED_IN in f.text)
+        mixins = (each for file in mixing for each in file.top.body.defined.values())
+        plain = (cls for cls in mixins if cls.is_class and not program.classes.is_module(cls))
+        return [*filter(program.classes.is_tensor, found), *plain]
+
+
+def _field_offsets(file: Module) -> Iterator[int]:
+    """Where the text may give a class a `data`."""
+    text = file.text
+    for at in file.offsets("data"):
+        if _STORED.match(text, at) or text.endswith(_REGISTERED, 0, at):
+            yield at
+        elif _DECLARED.match(text, at) and not text[text.rfind("\n", 0, at) : at].strip():
+            yield from [at] * (text.rfind("def ", 0, at) < text.rfind("class ", 0, at))
+    if file.has("(data=") or file.has(", data="):
+        yield from (match.start() for match in _BY_NAME.finditer(text))
+
+
+def _fields(text: str) -> Iterator[str]:
+    """The words in each call that makes a record, or a class of them, with a `data`."""
+    for match in _INLINE.finditer(text):
+        words = re.findall(r"\w+", match[0])
+        yield from words if "data" in words else ()
+
+
+def _members(data: Op) -> Iterator[str]:
+    """The members that its users look up. ANY stands for those that all objects have."""
+    for user in data.users:
+        called = user.args[0].name if user.kind is Kind.CALL else ""
+        if user.kind is Kind.ATTRIBUTE:
+            yield user.name
+        elif user.kind in (Kind.ELEMENT, Kind.UNPACK) or called == "sum":
+            yield from _OF_COLLECTIONS
+        elif user.kind is Kind.OPAQUE or user.name in ("eq", "ne") or called.endswith(_TESTS):
+            yield ANY
+        yield from (each.name for each in specials(user) if each.this is data)
