@@ -196,6 +196,18 @@ class Classes:
         lines = (f.source.line(f.source.line_at(at)) for f in files for at in f.offsets(name))
         return any("=" in line or "setattr" in line for line in filter(pattern.search, lines))
 
+    @memo
+    def is_settled(self, cls: Function, name: str) -> bool:
+        """Whether only the class and its ancestors set the field."""
+        own = set(self.lineage(cls))
+        files = self._project.family_files(cls.name).intersection(self._project.mentioning(name))
+        setting = (each for file in files for each in file.functions_at(file.stores(name)))
+        heirs = (each for each in setting if each.is_class and each not in own)
+        is_inherited = any(
+            self._accesses(each, name, True) and self.are_related(cls, each) for each in heirs
+        )
+        return not is_inherited and not self.is_replaced(name)
+
     def defines(self, cls: Function, name: str) -> bool:
         return bool(self.stores(cls, name) or self.member(cls, name))
 

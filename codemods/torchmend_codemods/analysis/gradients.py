@@ -114,14 +114,10 @@ class Gradients:
         return found
 
     def is_flagged(self, op: Op) -> bool:
-        """Whether a statement may tell it to require grad."""
-        return any(
-            user.stored.literal is not False
-            if user.kind is Kind.STORE_ATTRIBUTE
-            else user.name == "requires_grad_"
-            for user in op.users
-            if user.name.startswith("requires_grad") and user.args[0] is op
-        )
+        """Whether a statement, here or in a function that gets it, may tell it to require grad."""
+        given = (user for user in op.users if user.kind is Kind.CALL and user.args[0] is not op)
+        calls = (call for user in given if not user.users for call in self._program.callees(user))
+        return any(map(_is_told, (op, *(each for call in calls for each in call.parameters(op)))))
 
     def is_backward(self, op: Op) -> bool:
         if op.kind is not Kind.CALL or not op.args[0].name.endswith(("backward", "grad")):
@@ -315,3 +311,13 @@ class Gradients:
 
     def is_hooked(self, op: Op) -> bool:
         return any(user.name in ("register_hook", "retain_grad") for user, _ in uses(op))
+
+
+def _is_told(op: Op) -> bool:
+    return any(
+        user.stored.literal is not False
+        if user.kind is Kind.STORE_ATTRIBUTE
+        else user.name == "requires_grad_"
+        for user in op.users
+        if user.name.startswith("requires_grad") and user.args[0] is op
+    )

@@ -41,6 +41,16 @@ class Laziness:
         self._program = program
         self._cached = Search(self._step_to_cache)
 
+    @cached_property
+    def has_keeping_parametrization(self) -> bool:
+        """Whether reading a weight may run a `forward` that keeps its result."""
+        program, word = self._program, "register_parametrization"
+        named = (op for file in program.project.mentioning(word) for op in file.named(word))
+        given = (each for op in named for call in op.calls() for each in call.inputs[3:4])
+        return any(
+            self._caching(c, "forward") for op in given for c in classes_in(program.known(op))
+        )
+
     def may_run_cached(self, op: Op) -> bool:
         """Whether it, or a call that leads to it, stands under `parametrize.cached()`."""
         return bool(self._cached.nearest(op))

@@ -26,6 +26,7 @@ from torchmend_codemods.analysis.values import (
     Layer,
     Method,
     Value,
+    classes_in,
     is_open,
     kinds,
 )
@@ -143,7 +144,18 @@ class Program:
         if not found or not all(map(self._has_one_meaning, kinds(value))):
             return []
         is_member = named.kind is Kind.ATTRIBUTE or named.kind is Kind.FREE
-        return [] if is_member and self.classes.is_replaced(named.name) else found
+        if is_member and self.classes.is_replaced(named.name):
+            return []
+        return [] if call.method and self.may_be_exchanged(call.receiver) else found
+
+    def may_be_exchanged(self, op: Op) -> bool:
+        """Whether it is, or belongs to, a field that other code than its class's may set."""
+        op = identity(op)
+        if op.kind is not Kind.ATTRIBUTE or self.symbols.resolve(op) != {op}:
+            return False
+        owners = classes_in(self.local_value(op.args[0]))
+        is_settled = all(self.classes.is_settled(cls, op.name) for cls in owners)
+        return not is_settled or self.may_be_exchanged(op.args[0])
 
     def _has_one_meaning(self, callee: Atom) -> bool:
         """Whether no override can run in its place, and no hook beside it."""

@@ -236,6 +236,8 @@ class Purity:
             if op.name in torch_ops.PARAMETER_NAMES:
                 # A property that forwards the name is judged where it is read.
                 is_forwarded = op.function.name == op.name and op.function.has_decorator("property")
+                if self._laziness.has_keeping_parametrization:
+                    return False
                 if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):
                     is_site = bool(op.users) and op.users[0].name == "data"
                     # Nobody assigns to the storage of a weight that is computed anew.

@@ -45,8 +45,9 @@ class Records:
         members = set(_members(data))
         if any(map(self._is_overridden, members - {ANY})):
             return True
-        is_possible = any(self._may_have(receiver, member) for member in members)
-        return is_possible and self._is_presumed(receiver)
+        possible = {member for member in members if self._may_have(receiver, member)}
+        is_shown = any(member.isidentifier() and member[0] != "_" for member in possible)
+        return bool(possible) and self._is_presumed(receiver, is_shown)
 
     def _may_have(self, receiver: Op, member: str) -> bool:
         """Whether a record that this may be has the member."""
@@ -63,9 +64,11 @@ class Records:
             or self._is_defined(member)
         )
 
-    def _is_presumed(self, receiver: Op) -> bool:
-        """Whether only a name, or only some of its callers, speak for a tensor."""
+    def _is_presumed(self, receiver: Op, is_shown: bool) -> bool:
+        """Whether it may be no tensor after all. With a record shown, no annotation is believed."""
         program = self._program
+        if is_shown and (receiver.kind is Kind.PARAMETER or program.may_be_exchanged(receiver)):
+            return True
         if receiver.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(receiver.args[0]):
             is_removable = program.features.has(Feature.REMOVED_PARAMETERS)
             if is_removable or Is.UNKNOWN in program.known(receiver.args[0]):

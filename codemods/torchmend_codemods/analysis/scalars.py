@@ -44,8 +44,17 @@ class Scalars:
             return ()
         if any(user.name in torch_ops.RESHAPES for user in op.users):
             return [Rank.UNKNOWN]
-        is_doubtful = self._may_be_reshaped(op) or self._patches.may_intercept(op)
-        return [*self._as_made(op), *[Rank.UNKNOWN] * is_doubtful]
+        return [*self._as_made(op), *[Rank.UNKNOWN] * self._is_doubtful(op)]
+
+    def _is_doubtful(self, op: Op) -> bool:
+        """Whether it may be something else than the code around it shows."""
+        program = self._program
+        if op.method and program.operation(op) and not program.symbols.callee(op):
+            is_tensor = is_only(program.local_value(op.receiver), TENSORS)
+            if not is_tensor and program.classes.methods_named(op.method):
+                return True
+        is_changed = self._may_be_reshaped(op) or self._patches.may_intercept(op)
+        return is_changed or program.may_be_exchanged(op)
 
     def _as_made(self, op: Op) -> Iterable[Rank]:
         program, kind = self._program, op.kind
@@ -158,7 +167,8 @@ class Scalars:
             if not isinstance(atom, Layer):
                 found.add(Rank.UNKNOWN)
             elif atom.name.endswith("Loss"):
-                is_varied = atom.is_varied or self._program.features.has(Feature.SET_REDUCTION)
+                is_varied = atom.is_varied or program.may_be_exchanged(call.args[0])
+                is_varied |= program.features.has(Feature.SET_REDUCTION, Feature.FORWARD_HOOKS)
                 found.add(Rank.UNKNOWN if is_varied else Rank.SCALAR)
             else:
                 found.add(Rank.HIGHER)

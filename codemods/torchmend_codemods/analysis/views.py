@@ -211,7 +211,7 @@ class Views:
         return any(
             each.method == "requires_grad_"
             or self._gradients.is_flagged(each)
-            or Is.PARAMETER in self._program.local_value(each)
+            or Is.PARAMETER in self._program.known(each)
             for base in bases
             for each in definitions(base)
         )
@@ -266,14 +266,29 @@ class Views:
         return self._across(write, self._places.named(target))
 
     def _across(self, write: Op, own: Collection[Place]) -> Iterator[Op]:
-        views = self._named_views(write.function)
+        function = write.function
+        views = self._named_views(function)
         for root in sorted(views.keys() & {place.root for place in own}, key=position):
             for view, during in views[root]:
                 if during & write.bit and overlap(self._viewed(view), own):
                     yield view
-        for start, view, viewed in self._stashed.get(write.function, ()):
+        for start, view, viewed in (*self._stashed.get(function, ()), *self._lent(function)):
             if overlap(viewed, own) and after(start) & write.bit:
                 yield view
+
+    @memo
+    def _lent(self, function: Function) -> list[tuple[Op, Op, frozenset[Place]]]:
+        """Its calls that hand over a parameter, of which the callee keeps a view."""
+        program, found = self._program, []
+        for op in function.body.ops:
+            given = op.inputs[1:] if op.kind is Kind.CALL and not program.operation(op) else ()
+            if any(Is.PARAMETER in program.local_value(each) for each in given):
+                for call in program.callees(op):
+                    closures = map(self._held_views, call.function.body.defined)
+                    for view in chain(self._stored_views(call.function), *closures):
+                        places = (self._places.at_caller(e, call) for e in self._viewed(view))
+                        found.append((op, view, frozenset().union(*places)))
+        return found
 
     @cached_property
     def _stashed(self) -> dict[Function, list[tuple[Op, Op, frozenset[Place]]]]:
