@@ -1,11 +1,15 @@
 """Switches off one condition at a time, and lists those that no test notices.
 
     python benchmarks/mutate_guards.py [MODULE...] [--tests tests/test_hunks.py ...]
+    python benchmarks/mutate_guards.py --only survivors.txt --since HEAD
 
 A module is a path or a pattern in the library, such as `analysis/views.py`. A mutant makes a test
 false, makes a comprehension's filter false or true, or drops one operand of `and` or `or`. It is
 noticed if it changes the expected outcome of a case or a guard in fixtures/, crashes or hangs, or
 fails one of `--tests`. Only what reaches the condition with a deciding value is run again.
+
+Survivors are printed as they are found. The second form takes such a list, and tries on it only
+the guards that are new since a commit.
 """
 
 import argparse
@@ -14,10 +18,11 @@ import mmap
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 TOP = Path(__file__).resolve().parent.parent
@@ -33,7 +38,8 @@ MODULES = [
     *(f"analysis/{m}.py" for m in ("construction", "agreement", "views", "receivers")),
     *(f"analysis/{m}.py" for m in ("escapes", "temporaries", "holders", "layouts", "sources")),
     *(f"analysis/{m}.py" for m in ("purity", "laziness", "liveness", "effects", "reflection")),
-    "analysis/sites.py",
+    *(f"analysis/{m}.py" for m in ("sites", "hooks", "patches", "classes", "places", "backward")),
+    *(f"analysis/{m}.py" for m in ("gradients", "scalars", "features", "loops/backprop")),
 ]
 # One byte for each mutant, in a file, so that the commands that tests start share them.
 REACHED, OFF = 1, 2
@@ -65,7 +71,8 @@ class Instrument(ast.NodeTransformer):
         self.name, self.mutants = name, mutants
 
     def add(self, node, change):
-        self.mutants.append(f"{self.name}:{node.lineno}: {change}: {ast.unparse(node)}")
+        place = f"{self.name}:{node.lineno}:{node.col_offset + 1}"
+        self.mutants.append(f"{place}: {change}: {ast.unparse(node)}")
         return len(self.mutants) - 1
 
     def forced(self, test, *values):
@@ -116,7 +123,17 @@ def instrument(patterns, folder):
     return mutants, mmap.mmap(os.open(folder / "state", os.O_RDWR), 0)
 
 
-def fixture_checks(folder):
+def is_in(commit, guard):
+    return f"### {guard.title}\n{guard.code}" in table_at(commit, guard.table.name)
+
+
+@cache
+def table_at(commit, name):
+    command = ["git", "show", f"{commit}:fixtures/guards/{name}"]
+    return subprocess.run(command, cwd=TOP, capture_output=True, text=True).stdout
+
+
+def fixture_checks(folder, since):
     """For each case and guard, a function that tells whether its outcome is still the same."""
     from cases import CASES, lay_out, sources
     from guards import GUARDS, outcome
@@ -142,10 +159,11 @@ def fixture_checks(folder):
         found, expected = quick(), list(slow(root))
         return lambda: quick() == found or list(slow(root)) == expected
 
-    for at, case in enumerate(CASES):
+    for at, case in enumerate([] if since else CASES):
         yield check(lay_out(case, folder / f"case{at}"), case_outcome)
     for at, guard in enumerate(GUARDS):
-        yield check(guard.lay_out(folder / f"guard{at}"), partial(outcome, guard))
+        if not (since and is_in(since, guard)):
+            yield check(guard.lay_out(folder / f"guard{at}"), partial(outcome, guard))
 
 
 def passes(check, seconds):
@@ -153,31 +171,55 @@ def passes(check, seconds):
         if name.startswith((f"{LIBRARY}.analysis", f"{LIBRARY}.planning")):
             for value in vars(module).values():
                 getattr(value, "cache_clear", bool)()
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit("hung"))
-    signal.alarm(seconds)
+    # Processor time, so that a busy machine is no hang. The clock is for the commands of tests.
+    for each in (signal.SIGPROF, signal.SIGALRM):
+        signal.signal(each, lambda *_: sys.exit("hung"))
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.alarm(seconds + 300)
     try:
         return check()
     except (Exception, SystemExit):
         return False
     finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
         signal.alarm(0)
 
 
-def survivors(indices, checks, state, reached):
-    runs = []
-    for check in checks:
-        state[:], started = bytes(len(state)), time.perf_counter()
-        if not passes(check, 600):
-            sys.exit(f"fails without a mutant: {check}")
-        runs.append((time.perf_counter() - started, state[:], check))
-    runs.sort(key=lambda run: run[0])
+class Suite:
+    """Checks, and the mutants that each of them reaches."""
+
+    def __init__(self, checks, state):
+        self.state, self.runs = state, []
+        for check in checks:
+            state[:], started = bytes(len(state)), time.process_time()
+            if not passes(check, 600):
+                sys.exit(f"fails without a mutant: {check}")
+            self.runs.append((time.process_time() - started, state[:], check))
+        self.runs.sort(key=lambda run: run[0])
+        seconds = sum(run[0] for run in self.runs)
+        print(f"{len(self.runs)} checks take {seconds:.0f} s", file=sys.stderr, flush=True)
+
+    def reaching(self, index):
+        return [run for run in self.runs if run[1][index]]
+
+    def notices(self, index):
+        self.state[index] = OFF
+        runs = self.reaching(index)
+        failed = next((run for run in runs if not passes(run[2], 3 + int(10 * run[0]))), None)
+        self.state[index] = 0
+        if failed:  # It is likely to notice the next mutant too.
+            self.runs.sort(key=lambda run: run is not failed)
+        return bool(failed)
+
+
+def report(mutants, indices, suites):
+    left = 0
     for index in indices:
-        state[index] = OFF
-        reaching = [(check, 5 + int(10 * cost)) for cost, hits, check in runs if hits[index]]
-        reached[index] += len(reaching)
-        if all(passes(*each) for each in reaching):
-            yield index
-        state[index] = 0
+        if not any(suite.notices(index) for suite in suites):
+            left += 1
+            reached = sum(len(suite.reaching(index)) for suite in suites)
+            print(f"{mutants[index]}  [reached by {reached}]", flush=True)
+    print(f"{len(indices) - left} of {len(indices)} mutants are noticed")
 
 
 def run_tests(files, use):
@@ -201,22 +243,27 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("modules", nargs="*", default=MODULES)
     parser.add_argument("--tests", nargs="+", help="pytest files to try on what is left")
+    parser.add_argument("--only", type=Path, help="a list of survivors, to try only those")
+    parser.add_argument("--since", metavar="COMMIT", help="try only the guards that it lacks")
     arguments = parser.parse_args()
     os.environ.pop("UPDATE_EXPECTED", None)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
         mutants, state = instrument(arguments.modules, folder)
-        left, reached = list(range(len(mutants))), [0] * len(mutants)
+        indices = range(len(mutants))
+        if arguments.only:
+            lines = arguments.only.read_text().splitlines()
+            listed = {line.rpartition("  [reached by ")[0] for line in lines}
+            indices = [index for index in indices if mutants[index] in listed]
+        fixtures = Suite(fixture_checks(folder, arguments.since), state)
 
-        def narrow(checks):
-            left[:] = list(survivors(left, checks, state, reached))
+        def with_tests(checks):
+            report(mutants, indices, [fixtures, Suite(checks, state)])
 
-        narrow(fixture_checks(folder))
-        if arguments.tests and left:
-            run_tests(arguments.tests, narrow)
-    for index in left:
-        print(f"{mutants[index]}  [reached by {reached[index]}]")
-    print(f"{len(mutants) - len(left)} of {len(mutants)} mutants are noticed")
+        if arguments.tests:
+            run_tests(arguments.tests, with_tests)
+        else:
+            report(mutants, indices, [fixtures])
 
 
 if __name__ == "__main__":
