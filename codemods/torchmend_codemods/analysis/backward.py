@@ -191,7 +191,7 @@ class Backward:
         found, classes = [], self._program.classes
         own = {each.module for each in classes.lineage(cls)} if cls else set()
         for file, offsets in classes.mentions(name, cls):
-            is_near = is_loss or not cls or file in own or file.has(cls.name)
+            is_near = is_loss or file in own or bool(cls and file.has(cls.name))
             if not is_near and not file.has(".backward("):
                 continue
             stores = [at for at in offsets if file.is_stored(at + len(name))]
@@ -266,8 +266,7 @@ class Backward:
         held_in = self._program.local_value(store.args[0]) if store.kind is Kind.STORE_ITEM else ()
         if any(isinstance(atom, Layer) for atom in held_in):
             return False  # A `ModuleDict` and its like take only layers and leaves.
-        is_registry = value.kind is Kind.PARAMETER and outermost(store.args[0]).kind is Kind.FREE
-        given = self._program.graph.arguments(value) if is_registry else ()
+        given = self._program.graph.arguments(value) if value.kind is Kind.PARAMETER else ()
         return any(self._gradients.is_graph(op) for op in (value, *given) if op)
 
     def _find_ends(self, sink: Op) -> Iterator[Op]:

@@ -175,7 +175,7 @@ class Effects:
         dropped = [op for op in ops if op.kind is Kind.CALL and not op.users]
         found += [op for op in dropped if self._is_caught(op)]
         ends = [op for op in dropped if self._gradients.may_differentiate(op)]
-        ends += function.body.exits
+        ends += [*function.body.exits, *(op for op in ops if op in backward.stashing)]
         ends += [op for op in ops if op.kind in STORES and backward.may_matter(op)]
         seen, writers = set(ends), self._gradients.writers(function)
         for op in ends:
@@ -358,7 +358,7 @@ class Effects:
 
     def _summarise_saves(self, function: Function) -> Iterator[Save]:
         places, body = self._places, function.body
-        results = {place for op in body.exits if op.args for place in places.named(op.args[0])}
+        results = {place for op in body.exits for place in places.named(op.args[0])}
         for op in self.candidates(function):
             for place in self._saved_for_result(op):
                 aliases = {place} if place.outlives(function) else places.aliases(place)

@@ -245,7 +245,7 @@ class Expressions(Builder):
         return filled
 
     def _Yield(self, node: ast.Yield | ast.YieldFrom) -> Op:
-        given = (self.value(node.value),) if node.value else ()
+        given = (self.value(node.value or ast.copy_location(ast.Constant(None), node)),)
         if isinstance(node, ast.YieldFrom):
             given = (self.emit(Kind.ELEMENT, node, "*", given),)
         self.body.exits.append(op := self.emit(Kind.YIELD, node, "", given))

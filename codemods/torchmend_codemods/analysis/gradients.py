@@ -52,8 +52,10 @@ class Gradients:
     def _tracked_inputs(self, op: Op, by_callers: bool) -> Iterable[Op] | None:
         """What the value inherits `requires_grad` from; None if it may have that by itself."""
         program, kind = self._program, op.kind
-        if kind is Kind.CONSTANT or kind is Kind.OPAQUE or kind is Kind.IMPORT:
+        if kind is Kind.CONSTANT or kind is Kind.OPAQUE:
             return ()
+        if kind is Kind.IMPORT:
+            return [each for each in program.symbols.resolve(op) if isinstance(each, Op)]
         if kind in _HOLDING:
             return op.inputs if kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
         if kind is Kind.FREE:
@@ -81,7 +83,7 @@ class Gradients:
             return ()
         callees = program.callees(op) if by_callers else []
         exits = [each for call in callees for each in call.function.body.exits]
-        return [each.args[0] for each in exits if each.args] or None
+        return [each.args[0] for each in exits] or None
 
     def _written_into(self, op: Op) -> list[Op]:
         """What in-place operations put into a new tensor, or into its views."""
@@ -172,7 +174,7 @@ class Gradients:
     def _is_detached_part(self, part: Op) -> bool:
         """Whether a function returns a tuple with no graph at this position."""
         callees = self._program.callees(part.args[0])
-        results = [op.args[0] for call in callees for op in call.function.body.exits if op.args]
+        results = [op.args[0] for call in callees for op in call.function.body.exits]
         at = int(part.name) if part.name.isdigit() else -1
         is_tuple = all(each.name == "tuple" and 0 <= at < len(each.args) for each in results)
         return (

@@ -55,4 +55,4 @@ class Hooks:
                 store.stored for cls in classes for store in program.classes.stores(cls, op.name)
             )
         callees = (call.function for call in program.known_callees(op))
-        return (leaving.args[0] for each in callees for leaving in each.body.exits if leaving.args)
+        return (leaving.args[0] for each in callees for leaving in each.body.exits)

@@ -77,9 +77,7 @@ class Layouts:
             if any(each.function is outer.call.function for each in callees):
                 return False
             outer = outer.outer
-        results = [
-            (each, op.args[0]) for each in callees for op in each.function.body.exits if op.args
-        ]
+        results = [(each, op.args[0]) for each in callees for op in each.function.body.exits]
         return bool(results) and all(
             self._is_private(result)
             and not callee.function.is_wrapped

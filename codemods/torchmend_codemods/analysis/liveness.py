@@ -177,7 +177,7 @@ class Liveness:
 
     def _yielded(self, write: Op, place: Place) -> Op | None:
         """Where a generator has handed out the tensor, to code that may have saved it."""
-        yields = (op for op in write.function.body.exits if op.kind is Kind.YIELD and op.args)
+        yields = (op for op in write.function.body.exits if op.kind is Kind.YIELD)
         for op in yields:
             if overlap(self._places.of(op.args[0]), [place]):
                 if self._is_same_object(op, write, place.root):

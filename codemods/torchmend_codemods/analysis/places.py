@@ -312,7 +312,7 @@ class Places:
         classes, value, found = self._program.classes, self._program.local_value, []
         for method in classes.methods(cls, name):
             if method.has_decorator("property", "cached_property"):
-                found += [op.args[0] for op in method.body.exits if op.args]
+                found += [op.args[0] for op in method.body.exits]
         for store in classes.fillings(cls, name):
             is_copy = store.kind is Kind.STORE_ITEM and is_only(value(store.args[0]), TENSORS)
             found += [] if is_copy else [store.args[1]]
@@ -334,7 +334,7 @@ class Places:
         for callee in () if is_plain else self._program.callees(call):
             is_built = is_built or callee.this is call
             for leaving in callee.function.body.exits:
-                for result in self.named(leaving.args[0]) if leaving.args else ():
+                for result in self.named(leaving.args[0]):
                     for alias in {each.coarse for each in self.aliases(result.plus(*path).coarse)}:
                         is_known = alias.outlives(callee.function)
                         yield from self.at_caller(alias, callee) if is_known else ()

@@ -77,10 +77,8 @@ class Scalars:
             return self._called(op)
         cls = program.classes.class_of_self(op.args[0]) if kind is Kind.ATTRIBUTE else None
         stores = program.classes.stores(cls, op.name) if cls else []
-        if stores:
-            return self._join(
-                store.args[1] for store in stores if store.args[1].literal is not None
-            )
+        if values := [store.stored for store in stores if store.stored.literal is not None]:
+            return self._join(values)
         return [
             Rank.HIGHER
             if Is.PARAMETER in program.local_value(op) or op.name == "grad"
@@ -113,9 +111,7 @@ class Scalars:
 
     def _part(self, op: Op) -> Iterable[Rank]:
         whole = op.args[0]
-        results = [
-            e.args[0] for c in self._program.callees(whole) for e in c.function.body.exits if e.args
-        ]
+        results = [e.args[0] for c in self._program.callees(whole) for e in c.function.body.exits]
         at = int(op.name) if op.name.isdigit() else -1
         if results and all(each.name == "tuple" and 0 <= at < len(each.args) for each in results):
             return self._join(each.args[at] for each in results)
@@ -156,7 +152,7 @@ class Scalars:
     def _called(self, call: Op) -> Iterable[Rank]:
         program = self._program
         if callees := program.callees(call):
-            exits = (op for each in callees for op in each.function.body.exits if op.args)
+            exits = (op for each in callees for op in each.function.body.exits)
             is_whole = program.all_callees(call) and not any(c.function.is_wrapped for c in callees)
             return [*self._join(op.args[0] for op in exits), *[Rank.UNKNOWN] * (not is_whole)]
         if call.method and program.classes.is_replaced(call.method):

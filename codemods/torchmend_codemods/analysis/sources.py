@@ -154,7 +154,7 @@ class Sources:
         elif callees and not any(each.this is call for each in callees):
             for callee in callees:
                 for leaving in callee.function.body.exits:
-                    for source in self.of(leaving.args[0]) if leaving.args else ():
+                    for source in self.of(leaving.args[0]):
                         yield from self.at_caller(source, callee)
         else:
             yield Source(Role.IS, call)
@@ -305,7 +305,7 @@ class Sources:
         if op.kind is Kind.PARAMETER:
             return list(filter(None, self._program.graph.arguments(op)))
         callees = self._program.callees(op)
-        return [each.args[0] for call in callees for each in call.function.body.exits if each.args]
+        return [each.args[0] for call in callees for each in call.function.body.exits]
 
     def may_be_integer(self, made: Op) -> bool:
         """Whether it is `torch.tensor(data)` or `torch.full`, and the data show no float."""

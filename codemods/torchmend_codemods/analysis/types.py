@@ -329,6 +329,10 @@ class Types:
             found |= (
                 {Is.BUFFER, *(stored & TRAITS)} if torch_ops.registers_buffer(store) else stored
             )
+        bound = self._classes.member(cls, name)
+        given = [*bound, *(store.stored for store in self._classes.fillings(cls, name))]
+        if given and all(identity(op).literal is None for op in given):
+            found.add(Is.UNKNOWN)  # It waits for a subclass, or for other code, to set it.
         if not self._classes.defines(cls, name) and not self._classes.is_tensor(cls):
             found |= _conventional(name)
             if not self._classes.is_module(cls):  # What `setattr` puts under any name.
@@ -368,7 +372,7 @@ class Types:
     def _result(self, function: Function) -> Iterable[Atom]:
         exits = function.body.exits
         if function.is_generator:
-            yielded = (op.args[0] for op in exits if op.kind is Kind.YIELD and op.args)
+            yielded = (op.args[0] for op in exits if op.kind is Kind.YIELD)
             return holding(NOTHING.union(*map(self.value, yielded)))
         declared = self._annotation(getattr(function.node, "returns", None), function)
         results = (op.args[0] for op in exits if not _handed_back(op.args[0], only=True))

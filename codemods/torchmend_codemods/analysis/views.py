@@ -120,7 +120,7 @@ class Views:
     def _find_returned(self, function: Function) -> Iterator[Op]:
         """The views of a parameter that it returns."""
         for leaving in function.body.exits:
-            for result in definitions(leaving.args[0]) if leaving.args else ():
+            for result in definitions(leaving.args[0]):
                 views = dict.fromkeys(
                     (*self._held_views(result), *self._held_views(leaving.args[0]))
                 )
@@ -144,7 +144,7 @@ class Views:
         classes, named = self._program.classes, self._places.named
         found = (each for each in self._program.symbols.functions(cls) if each.is_class)
         forwards = (method for each in found for method in classes.methods(each, "forward"))
-        results = (op.args[0] for method in forwards for op in method.body.exits if op.args)
+        results = (op.args[0] for method in forwards for op in method.body.exits)
         return any(
             place.root.kind is Kind.PARAMETER and not place.path
             for op in results
@@ -173,9 +173,7 @@ class Views:
                 sources += operation.aliased if "d" in operation.letters else ()
             elif op.kind is Kind.CALL and not program.operations.is_grad_off(op):
                 callees = program.known_callees(op)
-                sources += [
-                    each.args[0] for c in callees for each in c.function.body.exits if each.args
-                ]
+                sources += [each.args[0] for c in callees for each in c.function.body.exits]
                 if not callees and op.inputs[1:] and self._runs_layer(op):
                     return op
             elif op.kind is Kind.UNPACK or op.name == "tuple":
@@ -330,7 +328,7 @@ class Views:
         program = self._program
         for made in definitions(op):
             exits = (each for call in program.callees(made) for each in call.function.body.exits)
-            yield from (each.args[0] for each in exits if each.args)
+            yield from (each.args[0] for each in exits)
             if made.kind is Kind.CALL and not program.operation(made):
                 yield from self._hooked_outputs if not program.symbols.callee(made) else ()
         for user, used in uses(op):

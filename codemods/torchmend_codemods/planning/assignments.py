@@ -315,5 +315,4 @@ def _names(facts: Facts, site: Site) -> list[object]:
 
 def _conversion_nearby(facts: Facts, site: Site) -> Op | None:
     conversions = facts.once(_conversions)
-    found: list[Op] = [conversions[name] for name in _names(facts, site) if name in conversions]
-    return next((op for op in found if op is not site.op), None)
+    return next((conversions[name] for name in _names(facts, site) if name in conversions), None)

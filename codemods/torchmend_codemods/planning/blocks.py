@@ -6,7 +6,6 @@ import ast
 
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.ir import Op
-from torchmend_codemods.analysis.values import TENSORS, Is, kinds
 from torchmend_codemods.edits import Edit, GradMode, Guard, Span
 
 
@@ -39,11 +38,5 @@ def _is_collection(facts: Facts, iterable: Op) -> bool:
     if program.symbols.callee(iterable) in ("zip", "enumerate"):
         return all(_is_collection(facts, each) for each in iterable.args[1:])
     is_listing = iterable.method.endswith(("parameters", "buffers", "modules", "children"))
-    value = kinds(program.local_value(iterable))
     is_range = program.symbols.callee(iterable) == "range"
-    is_display = isinstance(iterable.node, (ast.List, ast.Tuple))
-    return (
-        is_listing
-        or is_range
-        or (is_display and Is.UNKNOWN not in value and value.isdisjoint(TENSORS))
-    )
+    return is_listing or is_range or isinstance(iterable.node, (ast.List, ast.Tuple))

@@ -101,7 +101,7 @@ def _may_drop_a_graph(facts: Facts, fill: Fill) -> bool:
     loops, orders = facts.analysis.loops, facts.analysis.loops.orders
     is_stored_once = orders.of(fill) or (orders.run(fill) and not fill.reads)
     keeps_all = is_stored_once or orders.has_distinct_slots(fill)
-    if (keeps_all and not _has_other_outlet(facts, fill)) or is_repair(facts, fill):
+    if (keeps_all and not _has_other_outlet(facts, fill)) or _saves_slot(facts, fill):
         return False
     feeders = {loops.evidence.feeders(fill, write.value) for write in fill.writes}
     return None in feeders or len(feeders) > 1
@@ -178,14 +178,21 @@ def _asks_for_graph(fill: Fill, read: Op) -> Op | None:
 
 
 def is_repair(facts: Facts, fill: Fill) -> bool:
-    """Whether a slot is saved for the backward pass, which a later write then breaks."""
-    reads = (fill.function.body.at[slot.node] for slot in fill.reads)
-    users = (user for op in reads for user, _ in facts.analysis.loops.aliases.follow(op))
-    return any(
-        fill.made in {save.place.root for save in facts.analysis.effects.saves(user) if save.place}
-        or (user.kind is Kind.CALL and not facts.program.operation(user))
-        for user in users
+    """Whether a slot is saved for the backward pass, or goes to a call that is likely to do so."""
+    calls = (user for user in _slot_users(facts, fill) if user.kind is Kind.CALL)
+    return _saves_slot(facts, fill) or not all(map(facts.program.operation, calls))
+
+
+def _saves_slot(facts: Facts, fill: Fill) -> bool:
+    saves = (
+        save for user in _slot_users(facts, fill) for save in facts.analysis.effects.saves(user)
     )
+    return any(save.place and save.place.root is fill.made for save in saves)
+
+
+def _slot_users(facts: Facts, fill: Fill) -> Iterator[Op]:
+    reads = (fill.function.body.at[slot.node] for slot in fill.reads)
+    return (user for op in reads for user, _ in facts.analysis.loops.aliases.follow(op))
 
 
 def plan(facts: Facts, fill: Fill) -> Plan | Obstacle:

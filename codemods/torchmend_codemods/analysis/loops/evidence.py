@@ -199,7 +199,6 @@ class Evidence:
             if op.kind is Kind.CALL and not program.operation(op)
             for call in program.graph.callees(op, program.known(op.args[0]))
             for each in call.function.body.exits
-            if each.args
         )
         return Is.NUMBER in program.known(value).union(*map(program.local_value, exits))
 
@@ -332,7 +331,7 @@ class Evidence:
                 sources = list(op.args[1:])
             elif op.kind is Kind.CALL:
                 exits = (each for call in program.callees(op) for each in call.function.body.exits)
-                sources = [each.args[0] for each in exits if each.args]
+                sources = [each.args[0] for each in exits]
                 entered.update(each.function for each in sources)
             elif op.kind is Kind.PARAMETER:
                 is_near = op.function is value.function or op.function in entered

@@ -279,7 +279,7 @@ def is_tensor(program: Program, value: Op) -> bool:
     found = kinds(program.local_value(value) if value.function.owner else passed(program, value))
     if value.kind is Kind.CALL and value.args[0].kind is Kind.PARAMETER:
         for call in program.graph.callees(value, passed(program, value.args[0])):
-            exits = (each.args[0] for each in call.function.body.exits if each.args)
+            exits = (each.args[0] for each in call.function.body.exits)
             found = found.union(*map(program.local_value, exits))
     is_computed = all(op.kind is not Kind.ELEMENT for op in definitions(value))
     return found.isdisjoint(_NO_TENSORS) and (is_computed or not found.isdisjoint(TENSORS))
