@@ -81,6 +81,12 @@ class Feature(Enum):
         r"|\A(?=[\s\S]*setattr\()[\s\S]*reduction\W+none",
     )
     GROWING_IN_PLACE = ("unsqueeze_", "resize_ data", r"\.resize_\(1\)|\.data = .*(?:\(-?1\)|unsq)")
+    GRADIENT_HOOKS = (
+        "register_hook retain_grad register_prehook register_multi_grad_hook "
+        "register_backward_hook register_full_backward_hook register_full_backward_pre_hook "
+        "register_module_backward_hook register_module_full_backward_hook "
+        "register_module_full_backward_pre_hook",
+    )
     ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
     # A mode that can tell a tensor from its `data`.
     FUNCTION_MODES = (
@@ -103,7 +109,10 @@ class Feature(Enum):
     COMPILING = ("_dynamo", "compile", r"torch\.compile\b|\.compile\(\)")
     TRACING = ("trace_module", "trace onnx", r"jit\.trace\b|import trace\b|onnx\.export\b")
     SCRIPTING = ("script_method ScriptModule", "script", r"jit\.script\b|import script\b")
-    SYMBOLIC_TRACING = ("symbolic_trace Tracer make_fx prepare_fx create_feature_extractor",)
+    FX_QUANTIZATION = ("prepare_fx prepare_qat_fx prepare_pt2e prepare_qat_pt2e",)
+    SYMBOLIC_TRACING = (
+        f"symbolic_trace Tracer make_fx create_feature_extractor {FX_QUANTIZATION[0]}",
+    )
     FORWARD_MODE = ("forward_ad jvp jacfwd linearize", "forward", "forward-mode")
     FUNCTION_TRANSFORMS = ("functorch", "func", r"torch\.func\b|from torch import .*\bfunc\b")
     SET_IN_PLACE = (

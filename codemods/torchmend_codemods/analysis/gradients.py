@@ -44,7 +44,7 @@ class Gradients:
     def _is_tracked(self, key: tuple[Op, bool]) -> Iterable[bool]:
         op, by_callers = key
         inputs = self._tracked_inputs(op, by_callers)
-        if inputs is None or self.is_flagged(op):
+        if inputs is None or self._is_flagged(op):
             return _YES
         inputs = [*inputs, *self._written_into(op)]
         return _YES if any(self._tracked.ask((each, by_callers)) for each in inputs) else ()
@@ -115,7 +115,7 @@ class Gradients:
                     found.setdefault(tensor, []).append(op)
         return found
 
-    def is_flagged(self, op: Op) -> bool:
+    def _is_flagged(self, op: Op) -> bool:
         """Whether a statement, here or in a function that gets it, may tell it to require grad."""
         given = (user for user in op.users if user.kind is Kind.CALL and user.args[0] is not op)
         calls = (call for user in given if not user.users for call in self._program.callees(user))
@@ -310,6 +310,12 @@ class Gradients:
                     yield carrier, user
                 found += [each for each in onward if each not in seen]
                 seen.update(onward)
+
+    def is_leaf(self, op: Op) -> bool:
+        """Whether it is a parameter, or a tensor that is told to require grad."""
+        flag = op.keywords.get("requires_grad")
+        is_made = op.method == "requires_grad_" or bool(flag and flag.literal is not False)
+        return is_made or self._is_flagged(op) or Is.PARAMETER in self._program.known(op)
 
     def is_hooked(self, op: Op) -> bool:
         return any(user.name in ("register_hook", "retain_grad") for user, _ in uses(op))

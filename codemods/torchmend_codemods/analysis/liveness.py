@@ -29,7 +29,9 @@ from torchmend_codemods.analysis.symbols import position
 from torchmend_codemods.analysis.values import TENSORS, Is
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM))
-_VERSION = re.compile(r"""(?<!self)\._version\b(?! import)|getattr\(\w+, ["']_version""")
+_VERSION = re.compile(
+    r"""(?<!self)\._version\b(?! import)|(?:getattr|attrgetter)\(.*["']_version"""
+)
 _GIVEN = frozenset((Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
 
 
@@ -94,6 +96,10 @@ class Liveness:
         """Where code that is used along with the write reads the version of such a tensor."""
         value = self._program.known
         for reader in self._version_readers:
+            if reader.kind is Kind.CONSTANT:  # A getter, which may be used anywhere.
+                if Is.PARAMETER in value(target):
+                    return reader
+                continue
             read = reader.args[0]
             is_listed = read.kind is not Kind.ATTRIBUTE or target.kind is not Kind.ATTRIBUTE
             if self._are_used_together(reader.function, target.function) and (
@@ -124,10 +130,15 @@ class Liveness:
             op
             for file in self._program.project.mentioning("_version")
             for op in file.named("_version", (m.start() for m in _VERSION.finditer(file.text)))
-            if op.kind is Kind.ATTRIBUTE
-            if self._gradients.is_tensor(op.args[0])
-            or not self._program.known(op.args[0]).isdisjoint(TENSORS)
+            if self._reads_version(op)
         ]
+
+    def _reads_version(self, op: Op) -> bool:
+        program = self._program
+        if op.kind is not Kind.ATTRIBUTE:
+            return any(program.symbols.callee(user) == "operator.attrgetter" for user in op.users)
+        is_tensor = self._gradients.is_tensor(op.args[0])
+        return is_tensor or not program.known(op.args[0]).isdisjoint(TENSORS)
 
     def _gradient_graph(self, write: Op) -> Op | None:
         """An earlier backward pass of the function that gave the gradients a graph of their own."""

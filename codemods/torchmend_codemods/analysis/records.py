@@ -52,7 +52,7 @@ class Records:
     def _may_have(self, receiver: Op, member: str) -> bool:
         """Whether a record that this may be has the member."""
         features, is_weight = self._program.features, receiver.name in torch_ops.PARAMETER_NAMES
-        if member in self._inline_members or self._program.classes.proxies:
+        if member == "__len__" or member in self._inline_members or self._program.classes.proxies:
             return True
         if is_weight:
             # Every dataset has these, and none is a weight.

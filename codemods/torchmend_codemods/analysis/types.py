@@ -573,7 +573,7 @@ _GETTERS: dict[str, Atom] = {"get_parameter": Is.PARAMETER, "get_buffer": Is.BUF
 _TENSORS_ONLY = torch_ops.NEW | torch_ops.words(
     "detach clone contiguous unsqueeze permute narrow view_as expand expand_as type_as masked_fill "
     "index_select softmax log_softmax sigmoid topk chunk unbind mm bmm matmul clamp long pow norm "
-    "eq ne gt lt exp sqrt numpy t"
+    "eq ne gt lt exp sqrt numpy t to_sparse to_sparse_coo to_sparse_csr"
 )
 
 

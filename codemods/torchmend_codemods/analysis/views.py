@@ -68,6 +68,8 @@ class Views:
                 return self._base(op.args[0])
             # `items[:]` is how lists are copied.
             is_part = is_sliced(op) and bool(op.args[1].args)
+            if op.kind is not Kind.ITEM and self._unbound(op.args[0]):
+                return self._base(op.args[0])
             if program.local_value(op.args[0]).isdisjoint(TENSORS) and not is_part:
                 return None
             return op.args[0] if self._gradients.is_tracked(op.args[0]) else None
@@ -100,7 +102,7 @@ class Views:
         program = self._program
         dotted = program.symbols.callee(call)
         given = library.iterated(dotted, call) if dotted in _COLLECTING else ()
-        tensors = (op for op in given if is_only(program.local_value(op), TENSORS))
+        tensors = (op for op in given if is_only(program.known(op), TENSORS))
         return next(filter(self._gradients.is_tracked, tensors), None)
 
     def _is_part_of_result(self, op: Op) -> bool:
@@ -174,14 +176,14 @@ class Views:
             elif op.kind is Kind.CALL and not program.operations.is_grad_off(op):
                 callees = program.known_callees(op)
                 sources += [each.args[0] for c in callees for each in c.function.body.exits]
-                if not callees and op.inputs[1:] and self._runs_layer(op):
+                if not callees and op.inputs[1:] and self.runs_layer(op):
                     return op
             elif op.kind is Kind.UNPACK or op.name == "tuple":
                 sources += op.args
             found += [e for each in sources for e in definitions(each) if e not in found]
         return None
 
-    def _runs_layer(self, call: Op) -> bool:
+    def runs_layer(self, call: Op) -> bool:
         called = () if self._program.symbols.callee(call) else self._program.known(call.args[0])
         is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
         return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
@@ -206,13 +208,7 @@ class Views:
         A write gives it a new graph, which is another one if that flag was set in between.
         """
         bases = filter(None, map(self._base, self.chain(view)))
-        return any(
-            each.method == "requires_grad_"
-            or self._gradients.is_flagged(each)
-            or Is.PARAMETER in self._program.known(each)
-            for base in bases
-            for each in definitions(base)
-        )
+        return any(self._gradients.is_leaf(each) for base in bases for each in definitions(base))
 
     @memo
     def _named_views(self, function: Function) -> dict[Op, list[tuple[Op, int]]]:

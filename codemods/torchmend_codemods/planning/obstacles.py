@@ -81,6 +81,10 @@ def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
         return Obstacle(
             Cause.SPECIAL_TENSOR, f"{name} may be a subclass that intercepts operations"
         )
+    if facts.program.features.has(Feature.FX_QUANTIZATION) and runs_under(
+        facts, site, Context.SYMBOLIC
+    ):
+        return Obstacle(Cause.TRANSFORMED, f"FX quantization would observe the rewrite of {name}")
     if _is_shown_verbatim(facts, site):
         return Obstacle(Cause.NO_EQUIVALENT, "the f-string prints the expression's own text")
     return None
@@ -128,6 +132,9 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
     views, target = analysis.views, site.receiver
     if reader := analysis.liveness.version_reader(target):
         return Obstacle(Cause.VERSION_READ, f"{place(reader)} would notice the write to {name}")
+    if analysis.hooks.watched_activation(target):
+        detail = f"{name} has a graph, and a write would cut its views off from hooks and `grad`"
+        return Obstacle(Cause.WATCHED_VIEW, detail)
     older = (*views.used_across(write, target), *views.kept(target))
     if site.form is Form.READ:  # The alias has its source's place, but its own views have no graph.
         older = tuple(filter(views.is_of_leaf, older))

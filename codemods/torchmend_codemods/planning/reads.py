@@ -16,7 +16,7 @@ from torchmend_codemods.analysis.places import overlap
 from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, only_user
 from torchmend_codemods.causes import Cause, Obstacle
-from torchmend_codemods.edits import Edit, Read, Replace
+from torchmend_codemods.edits import Edit, Read
 from torchmend_codemods.planning import obstacles
 from torchmend_codemods.planning.wording import place, quote
 
@@ -38,15 +38,7 @@ def read(facts: Facts, site: Site) -> Plan:
         found.append(obstacles.of_write(facts, site))
     if not is_dropped or site.op.users[0].name == "detach":
         found.append(obstacles.of_alias(facts, site) or _of_saved_gradient(facts, site))
-    return Plan(_edits(facts, site, is_dropped), obstacles.weigh(facts, site, found))
-
-
-def _edits(facts: Facts, site: Site, is_dropped: bool) -> list[Edit]:
-    edit, user = Read(facts.span(site.node), not is_dropped), only_user(site.op)
-    if is_dropped and user and facts.program.symbols.callee(user) == "len":
-        # A record has a length too, and it is not that of its `data`.
-        return [edit, Replace(facts.span(user.node), "{0}.size(0)", (facts.span(site.node),))]
-    return [edit]
+    return Plan([Read(facts.span(site.node), not is_dropped)], obstacles.weigh(facts, site, found))
 
 
 def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
