@@ -42,11 +42,12 @@ class Hooks:
         program = self._program
         if not program.features.has(Feature.GRADIENT_HOOKS, Feature.ASKED_GRADIENTS):
             return None
-        # A view that has no name cannot be watched.
-        while target not in target.function.body.variables:
-            operation = program.operation(target)
-            if not operation or not operation.aliased or self._gradients.is_cut(target):
-                break
+        # A result that has no name cannot be watched, but what it views can.
+        while target not in target.function.body.variables and (
+            operation := program.operation(target)
+        ):
+            if not operation.aliased or self._gradients.is_cut(target):
+                return None
             target = operation.aliased[0]
         return self._to_graph.nearest((target, False))
 
@@ -70,6 +71,9 @@ class Hooks:
             return None, []
         if op.kind is Kind.CALL and op.inputs[1:] and self._views.runs_layer(op):
             return op, []
+        if op.kind is Kind.CALL and not program.known_callees(op):
+            inputs = op.inputs[1:] if self._gradients.is_tracked(op) else ()
+            return None, [(each, is_input) for each in inputs]
         return None, [(each, is_input) for each in self._sources(op)]
 
     def watch_view_of(self, target: Op) -> bool:

@@ -309,36 +309,6 @@ class Views:
                 pending.append((call.op, view, frozenset(places)))
         return found
 
-    def is_hooked(self, op: Op) -> bool:
-        """Whether a write may drop a hook, as it does on a view. Any function may have set it."""
-        program, holders = self._program, [op]
-        is_possible = any(map(program.project.mentioning, ("register_hook", "retain_grad")))
-        for holder in holders if is_possible else ():
-            if self._gradients.is_hooked(holder):
-                return Is.PARAMETER not in program.value(op)
-            holders += [each for each in self._other_names(holder) if each not in holders]
-        return False
-
-    def _other_names(self, op: Op) -> Iterator[Op]:
-        """The same object in a function that returns it or is given it, or in a field."""
-        program = self._program
-        for made in definitions(op):
-            exits = (each for call in program.callees(made) for each in call.function.body.exits)
-            yield from (each.args[0] for each in exits)
-            if made.kind is Kind.CALL and not program.operation(made):
-                yield from self._hooked_outputs if not program.symbols.callee(made) else ()
-        for user, used in uses(op):
-            yield from (each for call in program.callees(user) for each in call.parameters(used))
-            if user.kind is Kind.STORE_ATTRIBUTE and user.stored is used:
-                cls = program.classes.class_of_self(user.args[0])
-                yield from program.classes.fields(cls, user.name) if cls else ()
-
-    @cached_property
-    def _hooked_outputs(self) -> list[Op]:
-        """The parameters in which forward hooks get the result of some layer."""
-        hooks = self._program.hooks("register_forward_hook")
-        return [op for each in hooks for op in list(each.body.parameters.values())[-1:]]
-
     def askers(self, view: Op) -> Iterator[Op]:
         """Each `autograd.grad` that differentiates by it. A write gives it a new node."""
         program, holders = self._program, [view]
@@ -360,7 +330,7 @@ class Views:
 
     def _step_to_callers(self, written: _Written) -> tuple[Op | None, list[_Written]]:
         function, place, is_repointed = written
-        following = []
+        following, is_hooked = [], self._gradients.is_hooked
         # A method's name says enough. A function may be called through any variable.
         for call in self._program.graph.callers(function, not function.owner).calls:
             own, caller = self._places.at_caller(place, call), call.op.function
@@ -380,15 +350,13 @@ class Views:
             )
             views = [*older, *(self.chain(given) if given else ())]
             objecting = chain(
-                (e for e in views if is_repointed or self.is_brittle(e) or self.is_hooked(e)),
+                (e for e in views if is_repointed or self.is_brittle(e) or is_hooked(e)),
                 filter(self.is_of_leaf, older),
             )
             if view := next(objecting, None):
                 return view, []
             if given and is_repointed and (view := self.computed_as_view(given)):
                 return view, []
-            if given and self.is_hooked(given):
-                return given, []
             following += [(caller, each, is_repointed) for each in _given(own, caller)]
         return None, following
 

@@ -275,9 +275,10 @@ def _against_layout(facts: Facts, site: Site) -> Obstacle | None:
             ):
                 return Obstacle(Cause.CAST, f"{name} is pointed at a copy that is kept elsewhere")
             cause = Cause.DTYPE if axis.axis == "dtype" else Cause.DEVICE
-            return Obstacle(
-                cause, f"the code does not show that the value has the {axis.axis} of {name}"
-            )
+            detail = f"the code does not show that the value has the {axis.axis} of {name}"
+            if obstacles.is_caught(site.op, "RuntimeError", "Exception"):
+                return Obstacle(cause, f"{detail}, and would catch what set_ raises", True)
+            return Obstacle(cause, detail)
     return None
 
 

@@ -99,10 +99,10 @@ def catches_none(facts: Facts, site: Site) -> bool:
 
 
 def is_caught(op: Op, *errors: str) -> bool:
-    """Whether a `try` around it names one of the errors."""
+    """Whether a `try` around it names one of the errors. A bare `except` names "Exception"."""
     around = outward(op.function, op.statement)
     handlers = (each for statement in around for each in getattr(statement, "handlers", ()))
-    named = (ast.unparse(each.type) for each in handlers if each.type)
+    named = (ast.unparse(each.type) if each.type else "Exception" for each in handlers)
     return any(error in text for text in named for error in errors)
 
 
@@ -141,7 +141,8 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
     nearby = (*views.chain(target), *older)
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
     view = view or next(filter(views.is_of_leaf, older), None)
-    if any(map(views.is_hooked, (view or target, *nearby))) or analysis.hooks.watch_view_of(target):
+    is_hooked = any(map(analysis.gradients.is_hooked, filter(None, (view, *nearby))))
+    if is_hooked or analysis.hooks.watch_view_of(target):
         detail = f"a write to {name} that autograd sees drops the hook of any view of it"
         return Obstacle(Cause.WATCHED_VIEW, detail)
     if asked := next((each for each in nearby if any(views.askers(each))), None):
