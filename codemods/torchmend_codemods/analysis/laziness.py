@@ -47,9 +47,9 @@ class Laziness:
         program, word = self._program, "register_parametrization"
         named = (op for file in program.project.mentioning(word) for op in file.named(word))
         given = (each for op in named for call in op.calls() for each in call.inputs[3:4])
-        return any(
-            self._caching(c, "forward") for op in given for c in classes_in(program.known(op))
-        )
+        classes = (cls for op in given for cls in classes_in(program.known(op)))
+        forwards = [each for cls in classes for each in program.classes.methods(cls, "forward")]
+        return any(op.kind is Kind.STORE_ATTRIBUTE for op in self._run_by(forwards))
 
     def may_run_cached(self, op: Op) -> bool:
         """Whether it, or a call that leads to it, stands under `parametrize.cached()`."""

@@ -236,10 +236,10 @@ class Purity:
             if op.name in torch_ops.PARAMETER_NAMES:
                 # A property that forwards the name is judged where it is read.
                 is_forwarded = op.function.name == op.name and op.function.has_decorator("property")
-                if self._laziness.has_keeping_parametrization:
+                is_site = bool(op.users) and op.users[0].name == "data"
+                if not is_site and self._laziness.has_keeping_parametrization:
                     return False
                 if not is_forwarded and program.features.has(Feature.CACHED_PARAMETRIZATIONS):
-                    is_site = bool(op.users) and op.users[0].name == "data"
                     # Nobody assigns to the storage of a weight that is computed anew.
                     is_assigned = is_site and op.users[0].kind is Kind.STORE_ATTRIBUTE
                     if not is_site or (not is_assigned and self._laziness.may_run_cached(op)):

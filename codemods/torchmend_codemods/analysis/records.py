@@ -55,13 +55,14 @@ class Records:
         if member == "__len__" or member in self._inline_members or self._program.classes.proxies:
             return True
         if is_weight:
-            # Every dataset has these, and none is a weight.
-            return member not in _OF_COLLECTIONS and self._is_defined(member)
+            # Neither a dataset nor something that can be called is a weight.
+            classes = self._definers(member) if member not in _OF_COLLECTIONS else ()
+            return not all(self._program.classes.member(cls, "__call__") for cls in classes)
         return (
             member == ANY
             or (member in _OF_ARRAYS and features.has(Feature.INDEXED_RECORDS))
             or (member in _OF_TUPLES and features.has(Feature.PACKING))
-            or self._is_defined(member)
+            or bool(self._definers(member))
         )
 
     def _is_presumed(self, receiver: Op, is_shown: bool) -> bool:
@@ -76,10 +77,11 @@ class Records:
         return is_open(program.known(receiver))
 
     @memo
-    def _is_defined(self, member: str) -> bool:
+    def _definers(self, member: str) -> list[Function]:
         # `Receivers.may_be_indexed_record` judges the items of the library's containers.
         containers = () if member.startswith("__") else self._derived_from("UserDict", "UserList")
-        return any(self._program.classes.defines(c, member) for c in (*self._classes, *containers))
+        defines = self._program.classes.defines
+        return [cls for cls in (*self._classes, *containers) if defines(cls, member)]
 
     @cached_property
     def _classes(self) -> list[Function]:

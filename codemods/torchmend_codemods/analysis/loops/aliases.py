@@ -138,6 +138,8 @@ class Aliases:
 
     def _given(self, call: Op, argument: Op) -> Does:
         does, operation = self._does(call), self._program.operation(call)
+        if call.kind is Kind.OPERATOR and classes_in(passed(self._program, call.args[0])):
+            return Does.WRITE
         if isinstance(does, Does):
             if (
                 operation

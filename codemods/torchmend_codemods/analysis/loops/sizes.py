@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.calls import Call, is_spread
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key
+from torchmend_codemods.analysis.gradients import STORES
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.loops.allocations import (
     CONVERSIONS,
     allocation,
@@ -34,6 +35,7 @@ from torchmend_codemods.analysis.values import (
     kinds,
 )
 
+_GROWING = ("append", "extend", "insert", "add", "add_")
 _RESIZING = words(
     "append appendleft extend insert pop popleft popitem remove discard clear add_ sub_ mul_ "
     "update setdefault difference_update intersection_update"
@@ -148,7 +150,8 @@ class Sizes:
         if self.surgery.may_swap(stores[0].args[1]):
             return None
         is_shared = all(classes.stores(below, name) == stores for below in classes.subclasses(cls))
-        return stores[0] if is_shared and not self._program.classes.is_replaced(name) else None
+        is_set = classes.is_replaced(name) or self.surgery.may_set_by_name(name)
+        return stores[0] if is_shared and not is_set else None
 
     @memo
     def varies(self, op: Op) -> bool:
@@ -256,7 +259,22 @@ class Sizes:
         is_shared = not is_tensor and identity(op).kind in (Kind.ATTRIBUTE, Kind.FREE)
         if any(each.index > index for each in changes) or (is_shared and self.varies(identity(op))):
             return unknown((op, index))
+        if not is_tensor and self._may_shrink_elsewhere(identity(op)):
+            return unknown((op, index))
         return unknown((key(op), *changes)) if changes else self.extent(op, 0, frame)
+
+    def _may_shrink_elsewhere(self, container: Op) -> bool:
+        """Whether it gets another name, and the function or a helper takes from any container."""
+        program = self._program
+        is_held = any(program.symbols.loads(container)) or any(
+            (user.kind in STORES and user.stored is used)
+            or (user.kind is Kind.COLLECT and bool(user.users))
+            or any(call.this is user for call in program.callees(user))
+            for user, used in uses(container)
+        )
+        helpers = self._with_helpers(container.function) if is_held else ()
+        ops = (op for each in helpers for op in self._resizing(each) if op.kind is not Kind.CALL)
+        return any(op.name not in _GROWING for op in ops)
 
     def resizes(self, container: Op, entered: frozenset[Op] = frozenset()) -> list[Op]:
         """Where the function may add to a container, or take from it."""

@@ -1,4 +1,4 @@
-"""Whether the project replaces layers, or their weights or code, after they were built."""
+"""Whether the project replaces layers, or their weights, sizes or code, after they were built."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _BY_KEY = re.compile(
     r"|(?<!self)\.(?:register_parameter\(|_parameters\[.*\] *=(?!=))"
     r"|\.(?:forward|__class__) *=(?!=)|(?<!self)\.weight *= *[\w.]*Parameter\("
 )
+_ANY_SETTER = re.compile(r"setattr\((?!self,)[\w.]+, [\w.]+,")
 # No container of layers takes a slice or several indices, which most stores to tensors have.
 _ITEM_STORE = re.compile(r"""(\[[^][()'"{}#,:\n]*[,:][^][()'"{}#\n]*)?\] *= *[A-Za-z_]""")
 
@@ -29,6 +30,13 @@ class Surgery:
         """Whether it is a layer, and another may take its place."""
         value = self._program.local_value(stored)
         return any(map(self._is_layer, value)) and self.swaps_layers
+
+    def may_set_by_name(self, name: str) -> bool:
+        """Whether a file hands the name to something, and one sets any attribute it is told."""
+        mentioning = self._program.project.mentioning
+        handed = (f'("{name}"', f"('{name}'", f'="{name}"', f"='{name}'")
+        is_handed = any(each in file.text for file in mentioning(name) for each in handed)
+        return is_handed and any(_ANY_SETTER.search(file.text) for file in mentioning("setattr"))
 
     @cached_property
     def swaps_layers(self) -> bool:
