@@ -303,7 +303,10 @@ class Classes:
         is_keyed = any(op.kind is not Kind.DEFINE for op in self.member(cls, "__getattr__"))
         built = self.built_by_name(cls) if self.by_name(cls) else ()
         is_given = any("data" in call.keywords for call in built)
-        return (self.defines(cls, "data") or is_keyed or is_given) and not self.is_tensor(cls)
+        # `Records` knows the library's containers by their base.
+        is_container = any(each.startswith("collections.") for each in self.outside_bases(cls))
+        is_used = self.defines(cls, "data") or bool(not is_container and self.fields(cls, "data"))
+        return (is_used or is_keyed or is_given) and not self.is_tensor(cls)
 
 
 def _spelled_owner(file: Module, at: int) -> str | None:

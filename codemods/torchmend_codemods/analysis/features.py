@@ -82,12 +82,16 @@ class Feature(Enum):
     )
     GROWING_IN_PLACE = ("unsqueeze_", "resize_ data", r"\.resize_\(1\)|\.data = .*(?:\(-?1\)|unsq)")
     GRADIENT_HOOKS = (
-        "register_hook retain_grad register_prehook register_multi_grad_hook "
+        "register_hook retain_grad register_prehook register_multi_grad_hook next_functions "
         "register_backward_hook register_full_backward_hook register_full_backward_pre_hook "
         "register_module_backward_hook register_module_full_backward_hook "
         "register_module_full_backward_pre_hook",
     )
-    ASKED_GRADIENTS = ("", "autograd", r"\bgrad(?:\(| as )|inputs *=")
+    ASKED_GRADIENTS = (
+        "",
+        "autograd backward",
+        r"\bgrad(?:\(| as )|backward\((?:[^()]|\([^()]*\))*inputs *=",
+    )
     # A mode that can tell a tensor from its `data`.
     FUNCTION_MODES = (
         "",

@@ -11,10 +11,18 @@ from collections.abc import Iterable, Iterator
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.calls import outermost
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, identity, uses
+from torchmend_codemods.analysis.ir import (
+    Function,
+    Kind,
+    Op,
+    definitions,
+    identity,
+    is_sliced,
+    uses,
+)
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.solver import Solver
+from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.values import TENSORS, Inside, Is, is_only
 
 _UNTRACKED = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY, Is.BUFFER})
@@ -33,6 +41,7 @@ class Gradients:
         self._program = program
         self._is_grad_off = program.operations.is_grad_off
         self._tracked: Solver[tuple[Op, bool], bool] = Solver(self._is_tracked)
+        self._to_flag = Search(self._step_to_flag)
         self._sinks: Solver[Op, Op] = Solver(self._find_sinks)
         # The sinks that the value's graph reaches, in its function and in those that it calls.
         self.sinks = self._sinks.ask
@@ -312,10 +321,18 @@ class Gradients:
                 seen.update(onward)
 
     def is_leaf(self, op: Op) -> bool:
-        """Whether it is a parameter, or a tensor that is told to require grad."""
+        """Whether it may be a parameter, or a tensor that is told to require grad."""
+        return Is.PARAMETER in self._program.known(op) or bool(self._to_flag.nearest(op))
+
+    def _step_to_flag(self, op: Op) -> tuple[bool | None, list[Op]]:
         flag = op.keywords.get("requires_grad")
         is_made = op.method == "requires_grad_" or bool(flag and flag.literal is not False)
-        return is_made or self._is_flagged(op) or Is.PARAMETER in self._program.known(op)
+        if is_made or self._is_flagged(op):
+            return True, []
+        earlier = [each for each in definitions(op) if each is not op]
+        if op.kind in _HOLDING and not earlier and not is_sliced(op):
+            earlier += op.inputs if op.kind is Kind.COLLECT else op.args[:1]
+        return None, earlier or list(self._program.earlier_names(op))
 
     def is_hooked(self, op: Op) -> bool:
         return any(user.name in ("register_hook", "retain_grad") for user, _ in uses(op))

@@ -7,7 +7,6 @@ For a leaf, the search starts from the few hooks, and goes back to the tensor th
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import cached_property
 
 from torchmend_codemods.analysis import names, torch_ops
@@ -16,7 +15,7 @@ from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, is_sliced
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
-from torchmend_codemods.analysis.values import Is, classes_in
+from torchmend_codemods.analysis.values import Is
 from torchmend_codemods.analysis.views import Views
 
 _HOLDING = (
@@ -74,7 +73,7 @@ class Hooks:
         if op.kind is Kind.CALL and not program.known_callees(op):
             inputs = op.inputs[1:] if self._gradients.is_tracked(op) else ()
             return None, [(each, is_input) for each in inputs]
-        return None, [(each, is_input) for each in self._sources(op)]
+        return None, [(each, is_input) for each in program.earlier_names(op)]
 
     def watch_view_of(self, target: Op) -> bool:
         """Whether a view of such a field is hooked, outside the function that takes it."""
@@ -95,20 +94,9 @@ class Hooks:
             base = identity(self._gradients.base(op))
             if op not in hooked and base.kind is Kind.ATTRIBUTE and any(self._views.chain(op)):
                 bases.append(base)
-            earlier = [each for given in self._sources(op) for each in definitions(given)]
+            earlier = [
+                each for given in self._program.earlier_names(op) for each in definitions(given)
+            ]
             pending += [each for each in dict.fromkeys(earlier) if each not in reached]
             reached.update(dict.fromkeys(earlier))
         return bases
-
-    def _sources(self, op: Op) -> Iterable[Op]:
-        """The same object in a caller, in a callee, or where it was stored."""
-        program = self._program
-        if op.kind is Kind.PARAMETER:
-            return filter(None, program.graph.arguments(op))
-        if op.kind is Kind.ATTRIBUTE:
-            classes = classes_in(program.known(op.args[0]))
-            return (
-                store.stored for cls in classes for store in program.classes.stores(cls, op.name)
-            )
-        callees = (call.function for call in program.known_callees(op))
-        return (leaving.args[0] for each in callees for leaving in each.body.exits)

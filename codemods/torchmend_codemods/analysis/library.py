@@ -242,7 +242,7 @@ def _is_varied(layer: str, call: Op) -> bool:
         flags = [call.keywords.get(name) for name in ("reduction", "reduce", "**")]
         return any(flag and flag.literal not in ("mean", "sum", True) for flag in flags)
     if layer == "Embedding":
-        limit = call.argument(3, "max_norm")
+        limit = call.argument(3, "max_norm") or call.keywords.get("**")
         return limit is not None and limit.literal is not None
     takes_number = layer in ("LeakyReLU", "ELU", "CELU") or "Dropout" in layer
     flags = [call.keywords.get("inplace"), *call.args[1 + takes_number :][-1:]]
@@ -257,7 +257,8 @@ def layer_result(layer: Layer, given: Value, packs: bool) -> Iterable[Atom]:
         output = {Is.PACKED} if is_packed else set()
         output |= {Is.TENSOR} if not given.isdisjoint(TENSORS | UNKNOWN) else set()
         return holding(output, "0") | holding({Is.TENSOR, *holding({Is.TENSOR})}, "1")
-    return {Is.TENSOR}
+    is_passing = layer.name in ("Identity", "Sequential") and Is.PACKED in given
+    return {Is.TENSOR, *[Is.PACKED] * is_passing}
 
 
 def annotated(name: str) -> Atom | None:

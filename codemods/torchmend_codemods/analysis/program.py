@@ -128,6 +128,18 @@ class Program:
         members = (op for file in self.project.mentioning(name) for op in file.named(name))
         return (call for op in members for call in op.calls() if call.method)
 
+    def earlier_names(self, op: Op) -> Iterable[Op]:
+        """The same object in a caller, in a callee, or where it was stored."""
+        if op.kind is Kind.PARAMETER:
+            return filter(None, self.graph.arguments(op))
+        if op.kind is Kind.FREE:
+            return self.symbols.bindings(op)
+        if op.kind is Kind.ATTRIBUTE:
+            owners = classes_in(self.known(op.args[0]))
+            return (store.stored for cls in owners for store in self.classes.stores(cls, op.name))
+        callees = (call.function for call in self.known_callees(op))
+        return (leaving.args[0] for each in callees for leaving in each.body.exits)
+
     def known_callees(self, op: Op) -> list[Call]:
         """Like `callees`, asking callers where the code around the call does not say."""
         if op.kind is not Kind.CALL or self.symbols.callee(op) or self.operation(op):

@@ -36,7 +36,7 @@ from torchmend_codemods.analysis.values import (
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
-_MADE = re.compile(r"""(?: =|["'],) ([\w.]+)(\()?""")
+_MADE = re.compile(r"""(?:(?:, [\w.]+)* =|["'],) ([\w.]+)(\()?""")
 _FRAMEWORKS = torch_ops.words("chainer paddle mindspore mxnet jittor megengine oneflow tinygrad")
 _MEMBERS = torch_ops.words(
     "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "

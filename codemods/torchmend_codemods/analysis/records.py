@@ -12,14 +12,14 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.specials import specials
-from torchmend_codemods.analysis.values import Is, is_open
+from torchmend_codemods.analysis.values import Is, classes_in, is_open, leaves
 
-_STORED = re.compile(r"""(?<=self\.)data *(?:=(?!=)|[:,][^\n()]*=(?!=))|(?<=def )data\(""")
+_USED = re.compile(r"""(?<=self\.)data|(?<=def )data\(""")
 _REGISTERED = ('_buffer("', '_parameter("', "_buffer('", "_parameter('")
 _DECLARED = re.compile(r"(?<=[ \t])data *[:=]")
 _BY_NAME = re.compile(r"__getattr__ *=|self\.register_\w+\(\w+,|setattr\(self, \w+,")
@@ -48,6 +48,34 @@ class Records:
         possible = {member for member in members if self._may_have(receiver, member)}
         is_shown = any(member.isidentifier() and member[0] != "_" for member in possible)
         return bool(possible) and self._is_presumed(receiver, is_shown)
+
+    def may_detach(self, receiver: Op) -> bool:
+        """Whether it may be a record that takes `detach()`, and so hides the rewrite."""
+        program, classes = self._program, self._program.classes
+        if (
+            not self._detaching
+            or Is.PARAMETER in program.known(receiver)
+            or receiver.name == "grad"
+        ):
+            return False
+        if not any(classes.member(cls, "__torch_function__") for cls in self._detaching):
+            return self._is_presumed(identity(receiver), False)
+        # Then torch's own functions give such records back.
+        parts = definitions(receiver)
+        for op in parts:
+            operation = program.operation(op)
+            inputs = operation.inputs if operation else op.inputs * (op.kind is Kind.COLLECT)
+            value = leaves(program.known(op))
+            if not inputs and (
+                Is.UNKNOWN in value or any(map(classes.has_data, classes_in(value)))
+            ):
+                return True
+            parts += [each for given in inputs for each in definitions(given) if each not in parts]
+        return False
+
+    @cached_property
+    def _detaching(self) -> list[Function]:
+        return [*self._definers("detach"), *self._program.classes.proxies]
 
     def _may_have(self, receiver: Op, member: str) -> bool:
         """Whether a record that this may be has the member."""
@@ -142,7 +170,7 @@ def _field_offsets(file: Module) -> Iterator[int]:
     """Where the text may give a class a `data`."""
     text = file.text
     for at in file.offsets("data"):
-        if _STORED.match(text, at) or text.endswith(_REGISTERED, 0, at):
+        if _USED.match(text, at) or text.endswith(_REGISTERED, 0, at):
             yield at
         elif _DECLARED.match(text, at) and not text[text.rfind("\n", 0, at) : at].strip():
             yield from [at] * (text.rfind("def ", 0, at) < text.rfind("class ", 0, at))

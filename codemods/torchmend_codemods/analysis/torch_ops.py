@@ -81,6 +81,14 @@ COMPARISONS = words(
 )
 # They give no dimensions when called on a tensor alone.
 REDUCTIONS = words("sum mean norm max min std var prod median dot trace argmax argmin")
+# Besides views and elementwise operations, these compute the same with a graph and without.
+_ONE_KERNEL = (REDUCTIONS | FOLDING | LIKE | NEW | FACTORIES) | words(
+    "clone cat concat concatenate stack hstack vstack repeat repeat_interleave tile flip roll pad "
+    "index_select gather scatter scatter_add index_add index_copy index_fill masked_select where "
+    "masked_fill masked_scatter topk sort kthvalue amax amin cumsum tril triu diag diag_embed "
+    "softmax log_softmax logsumexp normalize renorm dist mm bmm mv addmm outer ger block_diag kron "
+    "bincount one_hot histc argsort multinomial bernoulli nonzero unique"
+)
 
 # Members of `nn.Module` that run no forward pass.
 PARAMETER_LISTS = words("parameters named_parameters")
@@ -110,17 +118,17 @@ PLAIN_LAYERS = words(
 
 
 def may_decompose(operation: Operation, dotted: str) -> bool:
-    """Whether it may factor a matrix, or pick a fused kernel, as its operands require grad."""
-    if operation.name in ("norm", "vector_norm"):
+    """Whether it may factor a matrix, or pick another kernel, as its operands require grad."""
+    name = operation.plain_name
+    if name in ("norm", "vector_norm"):
         order = operation.keywords.get("p") or operation.keywords.get("ord")
         order = order or next(iter(operation.operands[1:]), None)
-        is_of_matrix = dotted == "torch.linalg.norm" or (order and order.literal == "nuc")
-        return bool(order and is_of_matrix)
-    return (
-        dotted.startswith("torch.linalg.")
-        or operation.letters == UNKNOWN_FUNCTION
-        or operation.name in ("nuclear_norm", "scaled_dot_product_attention")
-    )
+        is_named = order is not None and (order.literal == "nuc" or order.literal is ...)
+        return is_named or bool(order and dotted == "torch.linalg.norm")
+    if dotted.startswith("torch.linalg.") or operation.letters == UNKNOWN_FUNCTION:
+        return True
+    is_simple = "e" in operation.letters or "d" not in operation.letters or operation.aliases
+    return not is_simple and name not in _ONE_KERNEL
 
 
 def registers_buffer(store: Op) -> bool:
