@@ -46,7 +46,7 @@ class Cause(Enum):
     )
     KEPT_VIEW = (
         "view that is kept across a write",
-        "nothing changes `requires_grad` of the tensor or its base while the view exists",
+        "the view's gradient may go straight to the tensor that owns its storage",
         "Take the view again after the write, or detach it.",
     )
     WATCHED_VIEW = (

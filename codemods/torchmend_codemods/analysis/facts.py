@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from torchmend_codemods.analysis import names, sites
+from torchmend_codemods.analysis.activations import Activations
 from torchmend_codemods.analysis.agreement import Agreement
 from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.construction import Construction
@@ -46,8 +47,9 @@ class Analysis:
         backward = Backward(program, gradients)
         self.effects = Effects(program, places, gradients, backward)
         self.liveness = Liveness(program, places, gradients, backward, self.effects)
-        self.views = Views(program, places, gradients)
-        self.hooks = Hooks(program, gradients, self.views)
+        activations = Activations(program, gradients)
+        self.views = Views(program, places, gradients, activations)
+        self.hooks = Hooks(program, gradients, activations, self.views)
         self.dtypes = Agreement(program, places, "dtype")
         self.devices = Agreement(program, places, "device")
         self.layouts = Layouts(program, self.dtypes.sources)

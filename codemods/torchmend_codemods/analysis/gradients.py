@@ -26,7 +26,7 @@ from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.values import TENSORS, Inside, Is, is_only
 
 _UNTRACKED = frozenset({Is.NUMBER, Is.TEXT, Is.ARRAY, Is.BUFFER})
-_HOLDING = frozenset(
+HOLDING = frozenset(
     (Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM, Kind.STORE_ITEM)
 )
 _NOT_CARRYING = library.NUMBER_FUNCTIONS | torch_ops.words("print str repr type id super format")
@@ -65,7 +65,7 @@ class Gradients:
             return ()
         if kind is Kind.IMPORT:
             return [each for each in program.symbols.resolve(op) if isinstance(each, Op)]
-        if kind in _HOLDING:
+        if kind in HOLDING:
             return op.inputs if kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
         if kind is Kind.FREE:
             return program.symbols.bindings(op)
@@ -178,7 +178,7 @@ class Gradients:
             return set(), []
         if kind is Kind.ITEM and user.args[0] is not used and not self.is_tensor(used):
             return set(), []
-        return set(), [user] if kind in _HOLDING or kind is Kind.DEFINE else []
+        return set(), [user] if kind in HOLDING or kind is Kind.DEFINE else []
 
     def _is_detached_part(self, part: Op) -> bool:
         """Whether a function returns a tuple with no graph at this position."""
@@ -330,7 +330,7 @@ class Gradients:
         if is_made or self._is_flagged(op):
             return True, []
         earlier = [each for each in definitions(op) if each is not op]
-        if op.kind in _HOLDING and not earlier and not is_sliced(op):
+        if op.kind in HOLDING and not earlier and not is_sliced(op):
             earlier += op.inputs if op.kind is Kind.COLLECT else op.args[:1]
         return None, earlier or list(self._program.earlier_names(op))
 

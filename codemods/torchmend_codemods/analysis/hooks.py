@@ -9,71 +9,36 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis import names
+from torchmend_codemods.analysis.activations import Activations
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
-from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, is_sliced
+from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.values import Is
 from torchmend_codemods.analysis.views import Views
 
-_HOLDING = (
-    Kind.PHI,
-    Kind.NARROW,
-    Kind.COLLECT,
-    Kind.ELEMENT,
-    Kind.UNPACK,
-    Kind.ITEM,
-    Kind.STORE_ITEM,
-)
-# A value, and whether the tensor was computed from it.
-_Step = tuple[Op, bool]
-
 
 class Hooks:
-    def __init__(self, program: Program, gradients: Gradients, views: Views) -> None:
+    def __init__(
+        self, program: Program, gradients: Gradients, activations: Activations, views: Views
+    ) -> None:
         self._program, self._gradients, self._views = program, gradients, views
-        self._to_graph = Search(self._step_to_graph)
+        self._activations = activations
 
-    def watched_activation(self, target: Op) -> Op | None:
-        """What gave the tensor a node of its own, in a project that watches any gradient."""
+    def watch_activation(self, target: Op) -> bool:
+        """Whether the tensor has a node of its own, in a project that watches any gradient."""
         program = self._program
         if not program.features.has(Feature.GRADIENT_HOOKS, Feature.ASKED_GRADIENTS):
-            return None
+            return False
         # A result that has no name cannot be watched, but what it views can.
         while target not in target.function.body.variables and (
             operation := program.operation(target)
         ):
             if not operation.aliased or self._gradients.is_cut(target):
-                return None
+                return False
             target = operation.aliased[0]
-        return self._to_graph.nearest((target, False))
-
-    def _step_to_graph(self, step: _Step) -> tuple[Op | None, list[_Step]]:
-        (op, is_input), program = step, self._program
-        if self._gradients.is_leaf(op):
-            return op if is_input else None, []
-        is_off = program.operations.is_grad_off(op)
-        if op.kind in _HOLDING:
-            held = (
-                op.inputs if op.kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
-            )
-            return None, [(each, is_input or is_sliced(op)) for each in held]
-        if operation := program.operation(op):
-            if "d" not in operation.letters or is_off:
-                return None, []
-            is_same = operation.writes or operation.name in torch_ops.SAME_OR_COPY
-            inputs = operation.aliased or operation.inputs
-            return None, [(each, is_input or not is_same) for each in inputs]
-        if op.kind is Kind.CALL and is_off:
-            return None, []
-        if op.kind is Kind.CALL and op.inputs[1:] and self._views.runs_layer(op):
-            return op, []
-        if op.kind is Kind.CALL and not program.known_callees(op):
-            inputs = op.inputs[1:] if self._gradients.is_tracked(op) else ()
-            return None, [(each, is_input) for each in inputs]
-        return None, [(each, is_input) for each in program.earlier_names(op)]
+        return self._activations.has_node(target)
 
     def watch_view_of(self, target: Op) -> bool:
         """Whether a view of such a field is hooked, outside the function that takes it."""

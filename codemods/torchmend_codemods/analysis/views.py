@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain
 
 from torchmend_codemods.analysis import library, names, torch_ops
+from torchmend_codemods.analysis.activations import Activations
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import STORES, Gradients
@@ -31,7 +32,6 @@ from torchmend_codemods.analysis.symbols import position
 from torchmend_codemods.analysis.values import (
     TENSORS,
     Is,
-    Layer,
     classes_in,
     is_only,
     kinds,
@@ -53,8 +53,11 @@ _Written = tuple[Function, Place, bool]
 
 
 class Views:
-    def __init__(self, program: Program, places: Places, gradients: Gradients) -> None:
+    def __init__(
+        self, program: Program, places: Places, gradients: Gradients, activations: Activations
+    ) -> None:
         self._program, self._places, self._gradients = program, places, gradients
+        self._activations = activations
         self._returned: Solver[Function, Op] = Solver(self._find_returned)
         self._upwards = Search(self._step_to_callers)
 
@@ -176,17 +179,12 @@ class Views:
             elif op.kind is Kind.CALL and not program.operations.is_grad_off(op):
                 callees = program.known_callees(op)
                 sources += [each.args[0] for c in callees for each in c.function.body.exits]
-                if not callees and op.inputs[1:] and self.runs_layer(op):
+                if not callees and op.inputs[1:] and self._activations.runs_layer(op):
                     return op
             elif op.kind is Kind.UNPACK or op.name == "tuple":
                 sources += op.args
             found += [e for each in sources for e in definitions(each) if e not in found]
         return None
-
-    def runs_layer(self, call: Op) -> bool:
-        called = () if self._program.symbols.callee(call) else self._program.known(call.args[0])
-        is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
-        return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
 
     def is_brittle(self, view: Op) -> bool:
         """Whether autograd refuses the view once its base has been written."""
@@ -202,13 +200,25 @@ class Views:
         inner = (each for function in functions for each in self._returned.ask(function))
         return any(self.is_brittle(each) for each in inner if not self._program.callees(each))
 
-    def is_of_leaf(self, view: Op) -> bool:
-        """Whether it views a parameter, or a tensor that is told to require grad.
+    def is_rebuilt(self, view: Op, target: Op | None) -> bool:
+        """Whether a write to `target` gives the view a graph that may differ from its old one.
 
-        A write gives it a new graph, which is another one if that flag was set in between.
+        The new one leads straight to the base, as that requires grad at the time, and may sum in
+        another order. An activation that is only the target itself loses nothing by that.
         """
+        if any(map(self._gradients.is_leaf, self._bases(view))):
+            return True
+        is_own = target is not None and view in self.chain(target)
+        return not is_own and self._activations.has_node(view)
+
+    def _is_of_flagged(self, view: Op) -> bool:
+        """Whether it views a leaf that is no parameter, and so may be a view itself."""
+        leaves = filter(self._gradients.is_leaf, self._bases(view))
+        return any(Is.PARAMETER not in self._program.known(each) for each in leaves)
+
+    def _bases(self, view: Op) -> Iterator[Op]:
         bases = filter(None, map(self._base, self.chain(view)))
-        return any(self._gradients.is_leaf(each) for base in bases for each in definitions(base))
+        return (each for base in bases for each in definitions(base))
 
     @memo
     def _named_views(self, function: Function) -> dict[Op, list[tuple[Op, int]]]:
@@ -351,7 +361,8 @@ class Views:
             views = [*older, *(self.chain(given) if given else ())]
             objecting = chain(
                 (e for e in views if is_repointed or self.is_brittle(e) or is_hooked(e)),
-                filter(self.is_of_leaf, older),
+                (each for each in older if self.is_rebuilt(each, given)),
+                filter(self._is_of_flagged, views),
             )
             if view := next(objecting, None):
                 return view, []

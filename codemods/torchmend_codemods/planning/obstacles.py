@@ -134,15 +134,16 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
     views, target = analysis.views, site.receiver
     if reader := analysis.liveness.version_reader(target):
         return Obstacle(Cause.VERSION_READ, f"{place(reader)} would notice the write to {name}")
-    if analysis.hooks.watched_activation(target):
+    if analysis.hooks.watch_activation(target):
         detail = f"{name} has a graph, and a write would cut its views off from hooks and `grad`"
         return Obstacle(Cause.WATCHED_VIEW, detail)
     older = (*views.used_across(write, target), *views.kept(target))
+    rebuilt = tuple(each for each in older if views.is_rebuilt(each, target))
     if site.form is Form.READ:  # The alias has its source's place, but its own views have no graph.
-        older = tuple(filter(views.is_of_leaf, older))
+        older = rebuilt
     nearby = (*views.chain(target), *older)
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
-    view = view or next(filter(views.is_of_leaf, older), None)
+    view = view or next(iter(rebuilt), None)
     is_hooked = any(map(analysis.gradients.is_hooked, filter(None, (view, *nearby))))
     if is_hooked or analysis.hooks.watch_view_of(target):
         detail = f"a write to {name} that autograd sees drops the hook of any view of it"

@@ -1,0 +1,53 @@
+"""Tensors that the code shows to have a node in a graph: *activations*, and views of leaves."""
+
+from __future__ import annotations
+
+from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.gradients import HOLDING, Gradients
+from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
+from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.solver import Search
+from torchmend_codemods.analysis.values import Is, Layer
+
+# A value, and whether the tensor was computed from it.
+_Step = tuple[Op, bool]
+
+
+class Activations:
+    def __init__(self, program: Program, gradients: Gradients) -> None:
+        self._program, self._gradients = program, gradients
+        self._to_graph = Search(self._step_to_graph)
+
+    def has_node(self, op: Op) -> bool:
+        """Whether a layer gave it, or it is computed from a leaf or from what a layer gave."""
+        return self._to_graph.nearest((op, False)) is not None
+
+    def _step_to_graph(self, step: _Step) -> tuple[Op | None, list[_Step]]:
+        (op, is_input), program = step, self._program
+        if self._gradients.is_leaf(op):
+            return op if is_input else None, []
+        is_off = program.operations.is_grad_off(op)
+        if op.kind in HOLDING:
+            held = (
+                op.inputs if op.kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
+            )
+            return None, [(each, is_input or is_sliced(op)) for each in held]
+        if operation := program.operation(op):
+            if "d" not in operation.letters or is_off:
+                return None, []
+            is_same = operation.writes or operation.name in torch_ops.SAME_OR_COPY
+            inputs = operation.aliased or operation.inputs
+            return None, [(each, is_input or not is_same) for each in inputs]
+        if op.kind is Kind.CALL and is_off:
+            return None, []
+        if op.kind is Kind.CALL and op.inputs[1:] and self.runs_layer(op):
+            return op, []
+        if op.kind is Kind.CALL and not program.known_callees(op):
+            inputs = op.inputs[1:] if self._gradients.is_tracked(op) else ()
+            return None, [(each, is_input) for each in inputs]
+        return None, [(each, is_input) for each in program.earlier_names(op)]
+
+    def runs_layer(self, call: Op) -> bool:
+        called = () if self._program.symbols.callee(call) else self._program.known(call.args[0])
+        is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
+        return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
