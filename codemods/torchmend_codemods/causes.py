@@ -44,6 +44,11 @@ class Cause(Enum):
         "the view is not used in a graph after the write",
         "Take the view again after the write, or work on a clone.",
     )
+    REFUSED_VIEW = (
+        "view that autograd refuses after a write",
+        "the view is not used with autograd on after the write",
+        "Take the view again after the write, or work on a clone.",
+    )
     KEPT_VIEW = (
         "view that is kept across a write",
         "the view's gradient may go straight to the tensor that owns its storage",

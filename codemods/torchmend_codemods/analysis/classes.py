@@ -23,7 +23,9 @@ _DATA_FIELD = re.compile(
     r"|[( ]data=|__getattr__ ="
 )
 _ON_VARIABLE = re.compile(r"[ \t]class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
-_DELEGATING = re.compile(r"getattr\(self\._?data,")
+_DELEGATING = re.compile(
+    r"getattr\(self\._?data,|return self\[\w+\](?=(?:(?!def )[\s\S])*getattr\()"
+)
 # Any decorator may make a property of a method that takes only `self`.
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
 _PROPERTY_CALL = re.compile(r" = [\w.]*property\(")
@@ -301,6 +303,8 @@ class Classes:
     def has_data(self, cls: Function) -> bool:
         """Whether instances have a `data` that is not a tensor's."""
         is_keyed = any(op.kind is not Kind.DEFINE for op in self.member(cls, "__getattr__"))
+        lookups = (op for each in self.methods(cls, "__getattr__") for op in each.body.ops)
+        is_keyed |= any(op.kind is Kind.ITEM and op.args[0] is op.function.this for op in lookups)
         built = self.built_by_name(cls) if self.by_name(cls) else ()
         is_given = any("data" in call.keywords for call in built)
         # `Records` knows the library's containers by their base.

@@ -12,9 +12,10 @@ from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
-from torchmend_codemods.analysis.values import Method
+from torchmend_codemods.analysis.values import TENSORS, Method, is_only
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch),")
+_BY_VARIABLE = re.compile(r"setattr\((?!self,|module,)\w+,")
 
 
 class Patches:
@@ -44,7 +45,10 @@ class Patches:
         pattern = re.compile(rf"\.{name}(?<!self\.{name}) = (?:lambda|\w+\s|[\w.]+\()")
         files = (file for file in program.project.mentioning(name) if spelled in file.text)
         stores = [*(op for file in files for op in _stores(file, pattern)), *self._by_string]
-        return {
+        listed = re.compile(rf"""["']{name}["']|\b{name}=(?:lambda|[\w.]+\.{name}\b)""")
+        homes = (op.function for op in self._on_tensors)
+        is_set = any(listed.search(each.module.text, *each.extent) for each in homes)
+        return {*[""] * is_set} | {
             program.symbols.dotted(op.args[0])
             for op in stores
             if op.name in (name, ANY) and self._is_patch(op)
@@ -57,6 +61,15 @@ class Patches:
             op for f in program.project.mentioning("setattr") for op in _stores(f, _BY_STRING)
         )
         return [op for op in stores if program.symbols.dotted(op.args[0])]
+
+    @cached_property
+    def _on_tensors(self) -> list[Op]:
+        """Each `setattr` that may give one tensor a method of its own."""
+        program = self._program
+        files = (f for f in program.project.mentioning("setattr") if f.has("Parameter("))
+        stores = (op for file in files for op in _stores(file, _BY_VARIABLE))
+        named = (op for op in stores if op.name == ANY or op.name in torch_ops.TABLE)
+        return [op for op in named if is_only(program.local_value(op.args[0]), TENSORS)]
 
     def _is_patch(self, store: Op) -> bool:
         program, value = self._program, store.stored

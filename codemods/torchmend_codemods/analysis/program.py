@@ -83,7 +83,8 @@ class Program:
     def _step_to_inference(self, op: Op) -> tuple[bool | None, list[Op]]:
         if self._local.may_be_in_inference(op):
             return True, []
-        return None, [call.op for call in self.graph.callers(op.function, False).calls]
+        is_followed = op.function.name == "forward" and self.features.has(Feature.PASSED_MODES)
+        return None, [call.op for call in self.graph.callers(op.function, is_followed).calls]
 
     @memo
     def _is_built_in_inference(self, cls: Function) -> bool:

@@ -114,6 +114,8 @@ class Receivers:
         )
         if not has_records and not program.classes.records_with("__setitem__"):
             return False
+        if op.function.module.has(".ma.") and member.name != "grad":  # Masked arrays are near.
+            return not program.symbols.callee(member).startswith("torch.")
         is_field = member.kind is Kind.ATTRIBUTE and member.name != "grad"
         owner = program.known(member.args[0]) if is_field else frozenset()
         return is_open(program.value(op)) or (Is.UNKNOWN in owner and Is.MODULE not in owner)

@@ -314,6 +314,8 @@ class Sources:
             flag = made.argument(1, "requires_grad")
             is_frozen = operation.name != "Parameter" or (flag and flag.literal is not True)
             return bool(is_frozen) and self.may_be_integer(identity(operation.subject))
+        if operation and operation.name in ("clone", "detach") and operation.subject:
+            return self.may_be_integer(identity(operation.subject))
         count = {"tensor": 1, "as_tensor": 1, "full": 2}.get(operation.name) if operation else None
         return len(made.inputs[1:]) == count and not self._has_float(made.inputs[-1], frozenset())
 

@@ -535,7 +535,7 @@ class Types:
         elif operation and (name in _TENSORS_ONLY or name.endswith("_")):
             for cls in self._classes.records_with(name):
                 own = NOTHING.union(*map(self._solver.ask, self._classes.methods(cls, name)))
-                yield from own | self._instance(cls) if Is.UNKNOWN in own else own
+                yield from own | self._instance(cls) if Is.UNKNOWN in own or not own else own
             yield from library.operation_result(operation, self.value)
         elif name in ("rsample", "log_prob"):  # Of a distribution.
             yield Is.TENSOR

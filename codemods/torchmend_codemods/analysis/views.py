@@ -259,11 +259,20 @@ class Views:
         for op in found:
             is_container = op.kind in _HOLDING or (op.kind is Kind.PHI and op is not holder)
             is_container = is_container or program.symbols.callee(op) in _COLLECTING
-            if op.kind is Kind.CALL and op.inputs[1:] and not op.method:
-                is_container = is_container or any(call.this is op for call in program.callees(op))
+            is_container = is_container or self._builds_object(op)
             parts = (op.stored,) if op.kind is Kind.STORE_ITEM else op.inputs * is_container
             found += [each for each in parts if each not in found]
         return [op for op in found if self._base(op)]
+
+    def _builds_object(self, op: Op) -> bool:
+        """Whether it calls a class, or something of Python's that may keep its arguments."""
+        program = self._program
+        if op.kind is not Kind.CALL or not op.inputs[1:]:
+            return False
+        if dotted := program.symbols.callee(op):
+            return dotted.startswith(("functools.", "types.", "collections.", "itertools."))
+        value = program.local_value(op.args[0])
+        return any(a is Is.RECORD or (isinstance(a, Function) and a.is_class) for a in value)
 
     def used_across(self, write: Op, target: Op) -> Iterator[Op]:
         """The views of `target` that are made before the write, and used after it."""

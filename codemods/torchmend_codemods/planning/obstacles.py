@@ -151,13 +151,11 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
     if asked := next((each for each in nearby if any(views.askers(each))), None):
         detail = f"the view from {place(asked)} gets no gradient once {name} is written"
         return Obstacle(Cause.WATCHED_VIEW, detail)
-    if view:
-        is_refused = views.is_brittle(view)
-        verb, cause = ("refuses", Cause.VIEW) if is_refused else ("rebuilds", Cause.KEPT_VIEW)
-        return Obstacle(
-            cause, f"autograd {verb} the view from {place(view)} once {name} is written"
-        )
-    return None
+    if view is None:
+        return None
+    is_refused = views.is_brittle(view)
+    verb, cause = ("refuses", Cause.REFUSED_VIEW) if is_refused else ("rebuilds", Cause.KEPT_VIEW)
+    return Obstacle(cause, f"autograd {verb} the view from {place(view)} once {name} is written")
 
 
 def _hides_torch(facts: Facts) -> bool:

@@ -15,6 +15,7 @@ from torchmend_codemods.analysis.ir import Kind, Op, members, uses
 from torchmend_codemods.analysis.places import overlap
 from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, only_user
+from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Read
 from torchmend_codemods.planning import obstacles
@@ -22,6 +23,18 @@ from torchmend_codemods.planning.wording import place, quote
 
 _TENSOR_CLASS = re.compile(r"torch\.(cuda\.)?\w*Tensor")
 _ALTERING = torch_ops.RESHAPES | torch_ops.FLAG_SETTERS
+_TENSOR_KEYWORDS = torch_ops.words("input other end src source mask index tensor1 tensor2 out")
+# How many of an operation's last operands can always be tensors.
+_LAST_TENSORS = {
+    **dict.fromkeys(("copy", "add", "sub", "mul", "div", "pow", "max", "min", "index_copy"), 1),
+    "set": 1,
+    "einsum": 3,
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "matmul", "maximum", "minimum", "index_add"), 1),
+    **dict.fromkeys(("type_as", "view_as", "expand_as", "reshape_as", "to", "index_select"), 1),
+    **dict.fromkeys(
+        ("addcmul", "addcdiv", "addmm", "lerp", "where", "linear", "masked_scatter"), 2
+    ),
+}
 _HOLDING = (Kind.COLLECT, Kind.STORE_ITEM, Kind.ITEM, Kind.ELEMENT, Kind.UNPACK)
 
 
@@ -85,6 +98,8 @@ def _is_only_computed_with(facts: Facts, alias: Op) -> bool:
         operation = program.operation(user)
         if facts.analysis.patches.may_intercept(user):
             return False
+        if operation and _may_take_number(operation, user, used) and _may_require_grad(facts, used):
+            return False
         is_held = user.kind in (Kind.COLLECT, Kind.ELEMENT, Kind.ITEM) and not operation
         if is_held or (operation and used in operation.aliased):
             if not _is_only_computed_with(facts, user):
@@ -92,6 +107,25 @@ def _is_only_computed_with(facts: Facts, alias: Op) -> bool:
         elif not operation and not _only_reads(facts, user):
             return False
     return True
+
+
+def _may_take_number(operation: Operation, call: Op, operand: Op) -> bool:
+    """Whether torch may want a number there. It takes a tensor only if that needs no gradient."""
+    if call.kind is not Kind.CALL or operand is operation.subject or operand.kind is Kind.COLLECT:
+        return False
+    if any(operation.keywords.get(name) is operand for name in _TENSOR_KEYWORDS):
+        return False
+    count = _LAST_TENSORS.get(operation.plain_name, 0)
+    return not count or operand not in operation.operands[-count:]
+
+
+def _may_require_grad(facts: Facts, alias: Op) -> bool:
+    """Whether it would, or its view would, without `.data`."""
+    while alias.name != "data" and (operation := facts.program.operation(alias)):
+        if not operation.aliased:
+            break
+        alias = operation.aliased[0]
+    return alias.name != "data" or facts.analysis.gradients.is_tracked(alias.args[0])
 
 
 def _only_reads(facts: Facts, user: Op) -> bool:

@@ -211,7 +211,8 @@ class Aliases:
             return op.name in ("data", "real", "imag", "requires_grad")
         if op.kind is Kind.CALL and not program.operation(op):
             chains = layers.chains(program, self._sizes, op) or []
-            return any(layers.writes_itself(layer) for run in chains for layer in run)
+            is_normed = chains and program.project.mentioning("spectral_norm")
+            return bool(is_normed) or any(layers.writes_itself(e) for run in chains for e in run)
         if op.kind is Kind.ELEMENT:  # A generator may refill what it gave before.
             source = identity(op.args[0])
             is_listed = source.kind is Kind.COLLECT or program.symbols.callee(source) == "range"

@@ -13,6 +13,7 @@ from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, is_sliced, uses
 from torchmend_codemods.analysis.loops import layers
+from torchmend_codemods.analysis.loops.aliases import Aliases, Does
 from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.evidence import Evidence
 from torchmend_codemods.analysis.loops.sizes import Sizes
@@ -31,10 +32,16 @@ _OF_MODULES = tuple(
 
 class Backprop:
     def __init__(
-        self, program: Program, places: Places, sizes: Sizes, effects: Effects, evidence: Evidence
+        self,
+        program: Program,
+        places: Places,
+        sizes: Sizes,
+        effects: Effects,
+        evidence: Evidence,
+        aliases: Aliases,
     ) -> None:
         self._program, self._sizes, self._effects = program, sizes, effects
-        self._places, self._evidence = places, evidence
+        self._places, self._evidence, self._aliases = places, evidence, aliases
 
     def needs_own_gradient(self, value: Op, is_single: bool) -> Op | None:
         """Where a handler writes or views the value's gradient, or a leaf keeps it.
@@ -45,8 +52,10 @@ class Backprop:
         seen = {value}
         for op in pending:
             members = (use for use, _ in uses(op) if use.name == "register_hook")
-            hooks = program.callbacks(call for member in members for call in member.calls())
-            for handler in (*self._backwards(op), *hooks):
+            hooking = [call for member in members for call in member.calls()]
+            if keeper := next(filter(self._may_keep, hooking), None):
+                return keeper
+            for handler in (*self._backwards(op), *program.callbacks(hooking)):
                 if found := self._write(handler) or self._view(handler):
                     return found
             # A leaf that only one round uses takes the gradient as it is. Others sum theirs.
@@ -54,12 +63,20 @@ class Backprop:
             if is_picked and self._is_leaf(op):
                 return op
             sources = self._sources(op)
-            if sources is None and self._any_write:
-                return self._any_write
+            if sources is None and (anyone := self._any_write or self._hooked_output):
+                return anyone
             picked.update(sources or () if is_picked else ())
             pending += [each for each in sources or () if each not in seen]
             seen.update(sources or ())
         return None
+
+    def _may_keep(self, hooking: Op) -> bool:
+        """Whether the hook may do more with its gradient than read it."""
+        hooks = list(self._program.callbacks([hooking]))
+        if not hooks:
+            return not any(self._program.symbols.dotted(op) == "print" for op in hooking.inputs[1:])
+        gradients = (op for hook in hooks for op in self._gradients(hook))
+        return any(does is Does.WRITE for op in gradients for _, does in self._aliases.follow(op))
 
     def _is_listed(self, op: Op) -> bool:
         """Whether it is an item of a container, and no row of a tensor."""
@@ -83,7 +100,7 @@ class Backprop:
         if self._backwards(op):
             return op.args[1:]
         if op.kind is Kind.CALL and (chains := layers.chains(program, self._sizes, op)):
-            if any(map(program.project.mentioning, _OF_MODULES)):
+            if any(map(program.project.mentioning, _OF_MODULES)) or self._hooked_output:
                 return None
             computes = all(any(each.name in layers.COMPUTING for each in run) for run in chains)
             return () if computes else op.args[1:]
@@ -120,6 +137,13 @@ class Backprop:
         gradients = self._gradients(handler)
         views = (op for op in handler.body.ops if op.method in ("view", "view_as"))
         return next((op for op in views if identity(op.receiver) in gradients), None)
+
+    @cached_property
+    def _hooked_output(self) -> Op | None:
+        """Where a forward hook gives its layer's result a hook that keeps the gradient."""
+        hooks = self._program.hooks("register_forward_hook")
+        members = (op for hook in hooks for op in hook.body.named.get("register_hook", ()))
+        return next(filter(self._may_keep, (call for op in members for call in op.calls())), None)
 
     @cached_property
     def _any_write(self) -> Op | None:

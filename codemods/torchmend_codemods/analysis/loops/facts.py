@@ -27,7 +27,7 @@ class Loops:
         self.trips = Trips(program, sizes, self.orders)
         self.aliases = Aliases(program, sizes, effects)
         self.evidence = Evidence(program, sizes, gradients)
-        self.backprop = Backprop(program, places, sizes, effects, self.evidence)
+        self.backprop = Backprop(program, places, sizes, effects, self.evidence, self.aliases)
 
     @memo
     def fills(self, module: Module) -> list[Fill]:
