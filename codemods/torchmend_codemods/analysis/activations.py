@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchmend_codemods.analysis import names, torch_ops
-from torchmend_codemods.analysis.gradients import HOLDING, Gradients
+from torchmend_codemods.analysis.gradients import HOLDING, Gradients, held
 from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
@@ -28,10 +28,7 @@ class Activations:
             return op if is_input else None, []
         is_off = program.operations.is_grad_off(op)
         if op.kind in HOLDING:
-            held = (
-                op.inputs if op.kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
-            )
-            return None, [(each, is_input or is_sliced(op)) for each in held]
+            return None, [(each, is_input or is_sliced(op)) for each in held(op)]
         if operation := program.operation(op):
             if "d" not in operation.letters or is_off:
                 return None, []

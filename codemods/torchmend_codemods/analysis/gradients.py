@@ -66,7 +66,7 @@ class Gradients:
         if kind is Kind.IMPORT:
             return [each for each in program.symbols.resolve(op) if isinstance(each, Op)]
         if kind in HOLDING:
-            return op.inputs if kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
+            return held(op)
         if kind is Kind.FREE:
             return program.symbols.bindings(op)
         if operation := program.operation(op):
@@ -329,13 +329,17 @@ class Gradients:
         is_made = op.method == "requires_grad_" or bool(flag and flag.literal is not False)
         if is_made or self._is_flagged(op):
             return True, []
-        earlier = [each for each in definitions(op) if each is not op]
-        if op.kind in HOLDING and not earlier and not is_sliced(op):
-            earlier += op.inputs if op.kind is Kind.COLLECT else op.args[:1]
-        return None, earlier or list(self._program.earlier_names(op))
+        if op.kind not in HOLDING:
+            return None, list(self._program.earlier_names(op))
+        return None, [] if is_sliced(op) else list(held(op))
 
     def is_hooked(self, op: Op) -> bool:
         return any(user.name in ("register_hook", "retain_grad") for user, _ in uses(op))
+
+
+def held(op: Op) -> tuple[Op, ...]:
+    """What an operation of `HOLDING` is made of, or is a part of."""
+    return op.inputs if op.kind in (Kind.PHI, Kind.COLLECT, Kind.STORE_ITEM) else op.args[:1]
 
 
 def _is_told(op: Op) -> bool:

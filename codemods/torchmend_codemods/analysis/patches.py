@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
 from torchmend_codemods.analysis.memo import memo
@@ -15,7 +15,7 @@ from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import TENSORS, Method, is_only
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch),")
-_BY_VARIABLE = re.compile(r"setattr\((?!self,|module,)\w+,")
+_BY_VARIABLE = re.compile(r"setattr\((?!self,|module,)(\w+),")
 
 
 class Patches:
@@ -44,10 +44,11 @@ class Patches:
         program, spelled = self._program, f".{name} = "
         pattern = re.compile(rf"\.{name}(?<!self\.{name}) = (?:lambda|\w+\s|[\w.]+\()")
         files = (file for file in program.project.mentioning(name) if spelled in file.text)
-        stores = [*(op for file in files for op in _stores(file, pattern)), *self._by_string]
-        listed = re.compile(rf"""["']{name}["']|\b{name}=(?:lambda|[\w.]+\.{name}\b)""")
-        homes = (op.function for op in self._on_tensors)
-        is_set = any(listed.search(each.module.text, *each.extent) for each in homes)
+        stores = [
+            *(op for file in files for op in _stores(file, pattern.finditer(file.text))),
+            *self._by_string,
+        ]
+        is_set = any(self._may_set(store, name) for store in self._on_tensors)
         return {*[""] * is_set} | {
             program.symbols.dotted(op.args[0])
             for op in stores
@@ -58,18 +59,36 @@ class Patches:
     def _by_string(self) -> list[Op]:
         program = self._program
         stores = (
-            op for f in program.project.mentioning("setattr") for op in _stores(f, _BY_STRING)
+            op
+            for f in program.project.mentioning("setattr")
+            for op in _stores(f, _BY_STRING.finditer(f.text))
         )
         return [op for op in stores if program.symbols.dotted(op.args[0])]
 
     @cached_property
     def _on_tensors(self) -> list[Op]:
-        """Each `setattr` that may give one tensor a method of its own."""
-        program = self._program
-        files = (f for f in program.project.mentioning("setattr") if f.has("Parameter("))
-        stores = (op for file in files for op in _stores(file, _BY_VARIABLE))
+        """Each `setattr` that may give one tensor a member of its own."""
+        program, stores = self._program, list[Op]()
+        for file in program.project.mentioning("setattr"):
+            matches = _BY_VARIABLE.finditer(file.text)
+            likely = (m for m in matches if file.has("Parameter(") or names.suggests_tensor(m[1]))
+            stores += _stores(file, likely)
         named = (op for op in stores if op.name == ANY or op.name in torch_ops.TABLE)
-        return [op for op in named if is_only(program.local_value(op.args[0]), TENSORS)]
+        return [op for op in named if self._may_be_on_tensor(op)]
+
+    def _may_be_on_tensor(self, store: Op) -> bool:
+        is_named = names.suggests_tensor(names.name_of(store.args[0]))
+        return is_named or is_only(self._program.local_value(store.args[0]), TENSORS)
+
+    def _may_set(self, store: Op, name: str) -> bool:
+        """Whether its file lists the name with a value, or a caller gives it as a keyword."""
+        listed = rf"""["']{name}["'] *: *(?:lambda|[\w.]+ *[,}}\n])"""
+        listed += rf"|\b{name}=(?:lambda|[\w.]+\.{name}\b)"
+        if store.name != ANY or re.search(listed, store.function.module.text):
+            return store.name in (name, ANY)
+        callers = self._program.graph.callers(store.function, False).calls
+        own = store.function.body.parameters
+        return any(name in call.op.keywords and name not in own for call in callers)
 
     def _is_patch(self, store: Op) -> bool:
         program, value = self._program, store.stored
@@ -80,6 +99,6 @@ class Patches:
         )
 
 
-def _stores(file: Module, pattern: re.Pattern[str]) -> Iterator[Op]:
-    for function in file.functions_at(match.start() for match in pattern.finditer(file.text)):
+def _stores(file: Module, matches: Iterable[re.Match[str]]) -> Iterator[Op]:
+    for function in file.functions_at(match.start() for match in matches):
         yield from (op for op in function.body.ops if op.kind is Kind.STORE_ATTRIBUTE)

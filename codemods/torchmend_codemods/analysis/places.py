@@ -201,7 +201,9 @@ class Places:
     def _items(self, container: Op, special: str) -> frozenset[Place]:
         """A container is one with its items, but a method of the project may give any field."""
         classes, whole = self._program.classes, self.named(container)
-        owners = self._program.local_value(container) if special else ()
+        is_given = special == "__iter__" and container.kind is Kind.PARAMETER
+        value = self._program.known if is_given else self._program.local_value
+        owners = value(container) if special else ()
         own = classes_in(owners)
         runs_code = any(classes.member(cls, special) and not classes.is_module(cls) for cls in own)
         return whole | {each.plus(ANY) for each in whole} if runs_code else whole
@@ -327,11 +329,17 @@ class Places:
                 return self.at_caller(place, call)
         return [place] if place.root.kind is Kind.PARAMETER or place.outlives(method) else []
 
+    def _callees(self, call: Op) -> list[Call]:
+        """Also the method of an object that was handed in, as an environment's `step`."""
+        program = self._program
+        is_given = call.method and identity(call.receiver).kind is Kind.PARAMETER
+        return program.callees(call) or (program.known_callees(call) if is_given else [])
+
     def _returned(self, place: Place) -> Iterator[Place]:
         call, path = place
         is_built = False
         is_plain = is_only(self._program.local_value(call), _PLAIN)
-        for callee in () if is_plain else self._program.callees(call):
+        for callee in () if is_plain else self._callees(call):
             is_built = is_built or callee.this is call
             for leaving in callee.function.body.exits:
                 for result in self.named(leaving.args[0]):

@@ -69,6 +69,7 @@ class Receivers:
         is_option = any(map(names.suggests_options, steps)) and not names.suggests_tensor(steps[0])
         if program.symbols.dotted(op) or is_option:
             return Receiver.OTHER
+        root_name = names.name_of(root) if isinstance(root, Op) else ""
         if any(map(_is_keyed, op.users)):
             return Receiver.OTHER
         value = program.value(op)
@@ -77,7 +78,7 @@ class Receivers:
         member = identity(op)
         if member.kind is Kind.ATTRIBUTE and member.name in torch_ops.PARAMETER_NAMES:
             if is_open(program.value(member.args[0])):
-                if any(map(names.suggests_configuration, (*steps, getattr(root, "name", "")))):
+                if any(map(names.suggests_configuration, (*steps, root_name))):
                     return Receiver.UNKNOWN
                 value |= self._records_stored_as(member.name)
             value |= self._records_put_for_parameters

@@ -39,6 +39,8 @@ RESHAPES = words(
     "set_ resize_ resize_as_ t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_"
 )
 FLAG_SETTERS = words("requires_grad_ detach_ retain_grad register_hook")
+# They refuse a tensor that requires grad, even with autograd off.
+FOR_DETACHED = words("apply_ map_ map2_ numpy")
 _NO_WRITES = FLAG_SETTERS | words("share_memory_ record_stream")
 _ALIASING_ALL = ("einsum", "broadcast_tensors", "meshgrid", "atleast", "module_load")
 AUTOGRAD_STATE = words("requires_grad grad grad_fn is_leaf volatile retains_grad _grad _version")

@@ -537,6 +537,8 @@ class Types:
                 own = NOTHING.union(*map(self._solver.ask, self._classes.methods(cls, name)))
                 yield from own | self._instance(cls) if Is.UNKNOWN in own or not own else own
             yield from library.operation_result(operation, self.value)
+            if name == "long" and self._features.has(Feature.PACKING):
+                yield Is.UNKNOWN  # A packed sequence has the casts too.
         elif name in ("rsample", "log_prob"):  # Of a distribution.
             yield Is.TENSOR
         elif name in torch_ops.METADATA:

@@ -28,6 +28,7 @@ _RESOLVING = torch_ops.FACTORIES | torch_ops.LIKE | torch_ops.NEW | {"clone", "c
 _MAYBE_COPIES = (
     torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as detach")
 )
+_ONLY_ON_ALIASES = torch_ops.RESHAPES | torch_ops.FOR_DETACHED | _MAYBE_COPIES
 
 
 def can_write_directly(facts: Facts, site: Site) -> bool:
@@ -50,10 +51,7 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     if facts.analysis.records.tell_apart(site.op):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
-    if any(
-        _may_resize_out(facts, each) or each.name in torch_ops.RESHAPES | _MAYBE_COPIES
-        for each in operations
-    ):
+    if any(_may_resize_out(facts, each) or each.name in _ONLY_ON_ALIASES for each in operations):
         return False
     if (
         Is.GRADIENT in value
@@ -69,8 +67,13 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
         return True
     if obstacles.runs_under(facts, site, *Context) and not _is_eager_merge(facts, site):
         return False
-    is_off = program.operations.is_surely_off(site.op)
-    return is_off or facts.analysis.purity.allows_no_grad(site.statement, site.op.function)
+    if program.operations.is_surely_off(site.op):
+        return True
+    # A later `import torch.x` makes the name local, so a block would need an import of its own.
+    imports = site.op.function.body.bindings.get("torch", ()) if site.op.function.outer else ()
+    if imports and all(op.kind is Kind.IMPORT and op.index > site.op.index for op in imports):
+        return False
+    return facts.analysis.purity.allows_no_grad(site.statement, site.op.function)
 
 
 def _may_copy_scale(facts: Facts, site: Site) -> bool:

@@ -98,6 +98,8 @@ def _is_only_computed_with(facts: Facts, alias: Op) -> bool:
         operation = program.operation(user)
         if facts.analysis.patches.may_intercept(user):
             return False
+        if operation and operation.name in torch_ops.FOR_DETACHED:
+            return False
         if operation and _may_take_number(operation, user, used) and _may_require_grad(facts, used):
             return False
         is_held = user.kind in (Kind.COLLECT, Kind.ELEMENT, Kind.ITEM) and not operation

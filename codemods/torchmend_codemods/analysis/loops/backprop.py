@@ -10,7 +10,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.callgraph import COMMON_METHODS
 from torchmend_codemods.analysis.effects import Effects
+from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, is_sliced, uses
 from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.aliases import Aliases, Does
@@ -37,10 +40,12 @@ class Backprop:
         places: Places,
         sizes: Sizes,
         effects: Effects,
+        gradients: Gradients,
         evidence: Evidence,
         aliases: Aliases,
     ) -> None:
         self._program, self._sizes, self._effects = program, sizes, effects
+        self._is_leaf = gradients.is_leaf
         self._places, self._evidence, self._aliases = places, evidence, aliases
 
     def needs_own_gradient(self, value: Op, is_single: bool) -> Op | None:
@@ -60,11 +65,13 @@ class Backprop:
                     return found
             # A leaf that only one round uses takes the gradient as it is. Others sum theirs.
             is_picked = op in picked or any(map(self._is_listed, _owners(op)))
-            if is_picked and self._is_leaf(op):
+            if is_picked and self._takes_gradient(op):
                 return op
             sources = self._sources(op)
             if sources is None and (anyone := self._any_write or self._hooked_output):
                 return anyone
+            if sources is None and is_picked:
+                sources = self._likely_results(op)
             picked.update(sources or () if is_picked else ())
             pending += [each for each in sources or () if each not in seen]
             seen.update(sources or ())
@@ -85,10 +92,25 @@ class Backprop:
         is_module = is_item and any(user.name in torch_ops.PARAMETER_NAMES for user in op.users)
         return is_module or any(atom is Is.CONTAINER or isinstance(atom, Layer) for atom in held)
 
-    def _is_leaf(self, op: Op) -> bool:
-        flag = op.keywords.get("requires_grad")
-        is_flagged = op.method == "requires_grad_" or bool(flag and flag.literal is not False)
-        return is_flagged or Is.PARAMETER in self._program.known(op)
+    def _takes_gradient(self, op: Op) -> bool:
+        """Whether it is a leaf, or looks up one whose sparse gradient keeps what it is handed."""
+        program = self._program
+        if op.kind is Kind.CALL and program.features.has(Feature.SPARSE):
+            called = program.known(op.args[0])
+            if any(isinstance(atom, Layer) and "Embedding" in atom.name for atom in called):
+                return True
+        is_row = op.kind in (Kind.ITEM, Kind.ELEMENT) and not self._is_listed(op)
+        return not is_row and self._is_leaf(op)
+
+    def _likely_results(self, call: Op) -> list[Op]:
+        """What a call returns if it runs what its callers show, or a method of its name."""
+        program = self._program
+        if call.kind is not Kind.CALL or program.symbols.callee(call):
+            return []
+        found = [each.function for each in program.graph.callees(call, program.known(call.args[0]))]
+        if not found and call.method and call.method not in COMMON_METHODS:
+            found = program.classes.methods_named(call.method)
+        return [leaving.args[0] for each in found for leaving in each.body.exits]
 
     def _sources(self, op: Op) -> Iterable[Op] | None:
         """What may get the same gradient; None if that is not in sight."""
@@ -171,5 +193,5 @@ class Backprop:
 def _owners(op: Op) -> Iterator[Op]:
     """The value, and each object that it is an attribute or a result of."""
     yield op
-    while op.kind is Kind.ATTRIBUTE or (op.kind is Kind.CALL and not op.method):
+    while op.kind is Kind.ATTRIBUTE or (op.kind is Kind.CALL and op.method not in torch_ops.TABLE):
         yield (op := identity(op.args[0]))

@@ -40,6 +40,7 @@ from torchmend_codemods.analysis.values import (
     Layer,
     Method,
     is_only,
+    item,
     kinds,
 )
 
@@ -192,15 +193,15 @@ class Evidence:
 
     def may_be_number(self, value: Op) -> bool:
         """Whether callers, or a callable that they hand in, show a Python number for it."""
-        program = self._program
-        exits = (
-            each.args[0]
-            for op in definitions(value)
-            if op.kind is Kind.CALL and not program.operation(op)
-            for call in program.graph.callees(op, program.known(op.args[0]))
-            for each in call.function.body.exits
-        )
-        return Is.NUMBER in program.known(value).union(*map(program.local_value, exits))
+        program, found = self._program, set(self._program.known(value))
+        for op in definitions(value):
+            call = op.args[0] if op.kind is Kind.UNPACK else op
+            if call.kind is Kind.CALL and not program.operation(call):
+                for callee in program.graph.callees(call, program.known(call.args[0])):
+                    for leaving in callee.function.body.exits:
+                        result = program.local_value(leaving.args[0])
+                        found |= result if call is op else item(result, op.name)
+        return Is.NUMBER in found
 
     def may_be_empty_sum(self, value: Op) -> bool:
         """Whether it may be the number that the builtin `sum` starts from, perhaps scaled."""

@@ -27,7 +27,9 @@ class Loops:
         self.trips = Trips(program, sizes, self.orders)
         self.aliases = Aliases(program, sizes, effects)
         self.evidence = Evidence(program, sizes, gradients)
-        self.backprop = Backprop(program, places, sizes, effects, self.evidence, self.aliases)
+        self.backprop = Backprop(
+            program, places, sizes, effects, gradients, self.evidence, self.aliases
+        )
 
     @memo
     def fills(self, module: Module) -> list[Fill]:
