@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
@@ -113,13 +114,17 @@ class Classes:
     @memo
     def overrides(self, cls: Function, name: str) -> list[Op]:
         """What subclasses bind the name to, where that is not what the class itself has."""
-        own, project = self.member(cls, name), self._project
-        binding = re.compile(rf"def {name}\(|\n[ \t]+{name} *=")
-        count = sum(len(binding.findall(file.text)) for file in project.mentioning(name))
-        if count <= len(own):
+        own = self.member(cls, name)
+        if own and not self._is_bound_twice(name):
             return []  # This spares looking at what may be thousands of subclasses.
         below = (*self.subclasses(cls), *self.with_computed_base)
         return [op for each in below for op in self.member(each, name) if op not in own]
+
+    @memo
+    def _is_bound_twice(self, name: str) -> bool:
+        binding = re.compile(rf"def {name}\(|\n[ \t]+{name} *=")
+        found = (m for file in self._project.mentioning(name) for m in binding.finditer(file.text))
+        return any(islice(found, 1, None))
 
     @memo
     def defined(self, name: str, file: Module) -> list[Function]:

@@ -177,7 +177,8 @@ class Program:
             return not overrides(callee.cls, callee.function.name)
         if isinstance(callee, Instance):
             is_hooked = self.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
-            return bool(self._local.entries(callee.cls)) and not is_hooked
+            entries = self._local.entries(callee.cls)
+            return bool(entries) and not is_hooked and not overrides(callee.cls, entries[0].name)
         # A package may have a submodule of a function's name, which nobody can call.
         return isinstance(callee, (Function, Module))
 

@@ -42,7 +42,7 @@ def specials(op: Op) -> list[Special]:
         return [Special("__getitem__", op.args[0], op.args[1:])]
     if op.kind is Kind.STORE_ITEM and op.args[2:]:
         return [Special("__setitem__", op.args[0], op.args[:0:-1])]
-    if op.kind is Kind.STORE_ATTRIBUTE:
+    if op.kind is Kind.STORE_ATTRIBUTE:  # The store stands in for its name.
         return [Special("__setattr__", op.args[0], (op, op.stored))]
     if op.kind is Kind.CALL and op.args[1:]:
         callee = op.args[0]
