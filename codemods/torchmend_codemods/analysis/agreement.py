@@ -75,7 +75,7 @@ class Agreement:
         classes = classes_in(owners)
         stores = (store for cls in classes for store in program.classes.stores(cls, field.name))
         made = [store.stored for store in stores if store.function.name == "__init__"]
-        if any(Is.INTEGER in program.value(op) for op in made):
+        if any(program.value(op) & {Is.INTEGER, Is.COMPLEX} for op in made):
             return False
         if any(self.sources.may_be_integer(op) or _INTEGER in self.sources.of(op) for op in made):
             return False

@@ -369,14 +369,16 @@ class Effects:
                 for keeper in self.leaves(op, None) if outer else ():
                     yield from (Save(each, keeper) for each in outer)
 
-    def writes(self, op: Op) -> set[Place]:
+    def writes(self, op: Op, asks_callers: bool = False) -> set[Place]:
         """What one operation writes, where the version counter sees it today."""
         program, named = self._program, self._places.named
         if not self._is_active(op):
             return set()
         targets = [each for each in self.targets(op) if not self.is_hidden(each)]
         found = {place for target in targets for place in named(target)}
-        found |= self._written_by_calls(program.callees(op))
+        found |= self._written_by_calls(
+            (program.near_callees if asks_callers else program.callees)(op)
+        )
         if op.method in _RESETTING and not program.callees(op):
             found |= {place.plus(ANY) for place in named(op.receiver)}
         called = leaves(program.local_value(op.args[0])) if op.kind is Kind.CALL else set()

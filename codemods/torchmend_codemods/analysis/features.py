@@ -30,6 +30,9 @@ class Feature(Enum):
         "meta device",
         r"""["']meta["']|\.to\((?:[\w.]*\.)?device\b|\bdevice\s*=\s*(?!["']cpu|[\w.]+\.device\b)""",
     )
+    COMPLEX = (
+        "fft rfft cfloat cdouble complex complex64 complex128 view_as_complex polar stft eig 1j",
+    )
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (
         "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT "

@@ -23,6 +23,7 @@ from torchmend_codemods.analysis.values import TENSORS, TRAITS, Is, is_only
 _DEFEATING = (
     *(Feature.SHARED_STORAGE, Feature.MEMORY_FORMATS, Feature.OTHER_FLOATS, Feature.AUTOCAST),
     *(Feature.SPARSE, Feature.FORWARD_MODE, Feature.SYMBOLIC_TRACING, Feature.FUNCTION_TRANSFORMS),
+    Feature.COMPLEX,
 )
 
 

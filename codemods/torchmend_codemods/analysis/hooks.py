@@ -11,6 +11,7 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import names
 from torchmend_codemods.analysis.activations import Activations
+from torchmend_codemods.analysis.calls import CONSTRUCTORS
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity
@@ -43,11 +44,20 @@ class Hooks:
     def watch_view_of(self, target: Op) -> bool:
         """Whether a view of such a field is hooked, outside the function that takes it."""
         value = self._program.local_value
+        if Is.PARAMETER in value(target) and self._hooks_unseen_view:
+            return True
         return any(
             base.name == names.name_of(target)
             or (target.kind is not Kind.ATTRIBUTE and Is.PARAMETER in value(base) & value(target))
             for base in self._bases
         )
+
+    @cached_property
+    def _hooks_unseen_view(self) -> bool:
+        """Whether a constructor hooks what may be no leaf. So early, that is a view of one."""
+        calls = filter(self._program.operation, self._program.method_calls("register_hook"))
+        hooked = (call.receiver for call in calls if call.function.name in CONSTRUCTORS)
+        return not all(map(self._gradients.is_leaf, hooked))
 
     @cached_property
     def _bases(self) -> list[Op]:

@@ -72,7 +72,10 @@ class Layouts:
         self, target: Op, call: Op, inside: _Inside | None, trusts_twins: bool
     ) -> bool:
         """Whether a helper computes one, and does nothing else with it."""
-        callees, outer = self._program.known_callees(call), inside
+        program, outer = self._program, inside
+        callees = program.known_callees(call) and program.all_callees(
+            call, program.known(call.args[0])
+        )
         while outer:
             if any(each.function is outer.call.function for each in callees):
                 return False

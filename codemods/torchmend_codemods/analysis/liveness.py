@@ -370,7 +370,9 @@ class Liveness:
         aliases, graph = places.aliases(place), self._program.graph
         for window in effects.windows(saver, stash):
             for op in members(function, window.during):
-                written = {alias for each in effects.writes(op) for alias in places.aliases(each)}
+                written = {
+                    alias for each in effects.writes(op, True) for alias in places.aliases(each)
+                }
                 shared = [each for each in aliases if overlap([each], written)] if written else []
                 if any(self._is_same_object(saver, op, each.root) for each in shared):
                     if effects.is_open(window, saver, op, False):

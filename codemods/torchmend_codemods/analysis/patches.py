@@ -15,6 +15,7 @@ from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import TENSORS, Method, is_only
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch),")
+_LOOKED_UP = re.compile(r"""(?:modules\[|import_module\()["'](torch[\w.]*)""")
 _BY_VARIABLE = re.compile(r"setattr\((?!self,|module,)(\w+),")
 
 
@@ -49,11 +50,18 @@ class Patches:
             *self._by_string,
         ]
         is_set = any(self._may_set(store, name) for store in self._on_tensors)
-        return {*[""] * is_set} | {
+        listing = (f for f in self._looking_up if f.has(f'"{name}"') or f.has(f"'{name}'"))
+        looked_up = (each for file in listing for each in _LOOKED_UP.findall(file.text))
+        return {*[""] * is_set, *looked_up} | {
             program.symbols.dotted(op.args[0])
             for op in stores
             if op.name in (name, ANY) and self._is_patch(op)
         }
+
+    @cached_property
+    def _looking_up(self) -> list[Module]:
+        """The files that set attributes, and get one of torch's modules by its name."""
+        return [f for f in self._program.project.mentioning("setattr") if _LOOKED_UP.search(f.text)]
 
     @cached_property
     def _by_string(self) -> list[Op]:

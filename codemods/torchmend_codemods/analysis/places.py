@@ -329,17 +329,11 @@ class Places:
                 return self.at_caller(place, call)
         return [place] if place.root.kind is Kind.PARAMETER or place.outlives(method) else []
 
-    def _callees(self, call: Op) -> list[Call]:
-        """Also the method of an object that was handed in, as an environment's `step`."""
-        program = self._program
-        is_given = call.method and identity(call.receiver).kind is Kind.PARAMETER
-        return program.callees(call) or (program.known_callees(call) if is_given else [])
-
     def _returned(self, place: Place) -> Iterator[Place]:
         call, path = place
         is_built = False
         is_plain = is_only(self._program.local_value(call), _PLAIN)
-        for callee in () if is_plain else self._callees(call):
+        for callee in () if is_plain else self._program.near_callees(call):
             is_built = is_built or callee.this is call
             for leaving in callee.function.body.exits:
                 for result in self.named(leaving.args[0]):

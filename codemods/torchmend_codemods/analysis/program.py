@@ -148,6 +148,11 @@ class Program:
         value = self.known(op.args[0])
         return [] if is_open(value) else self.graph.callees(op, value)
 
+    def near_callees(self, op: Op) -> list[Call]:
+        """With `callees`, the method of an object that was handed in, as in `env.step()`."""
+        is_given = op.method and identity(op.receiver).kind is Kind.PARAMETER
+        return self.callees(op) or (self.known_callees(op) if is_given else [])
+
     def all_callees(self, call: Op, callee: Value | None = None) -> list[Call]:
         """What a call runs, for a proof: nothing unless it cannot run anything else."""
         if call.kind is not Kind.CALL or self.symbols.callee(call) or self.operation(call):

@@ -25,6 +25,9 @@ _DECLARED = re.compile(r"(?<=[ \t])data *[:=]")
 _BY_NAME = re.compile(r"__getattr__ *=|self\.register_\w+\(\w+,|setattr\(self, \w+,")
 _INLINE = re.compile(r"(?:namedtuple|NamedTuple|Namespace|make_dataclass)\((?:[^()]|\([^()]*\))*")
 _MAKERS = ("namedtuple", "NamedTuple", "SimpleNamespace", "Namespace", "make_dataclass")
+# With one of these, the keys of a dictionary may become attributes.
+_KEYED = ("__getattr__", "EasyDict", "Munch", "Box", "addict")
+_DATA_KEY, _KEY = re.compile(r"""data["'] *:"""), re.compile(r"""["'](\w+)["'] *:""")
 _MIXED_IN = "Parameter), {"  # As in `type(name, (Mixin, nn.Parameter), {})`.
 _TESTS = ("isinstance", "is_tensor", "bool")
 _OF_COLLECTIONS = ("__getitem__", "__iter__")
@@ -136,6 +139,9 @@ class Records:
         """Those of the named tuples and namespaces that have a `data`."""
         files = {file for word in _MAKERS for file in self._program.project.mentioning(word)}
         found = {word for file in files for word in _fields(file.text)}
+        if any(map(self._program.project.mentioning, _KEYED)):
+            texts = (file.text for file in self._program.project.mentioning("data"))
+            found.update(*(_KEY.findall(each) for text in texts for each in _entries(text)))
         is_tuple = "namedtuple" in found or any(map(self._is_tuple, self._classes))
         return found.union(_OF_TUPLES if is_tuple else ())
 
@@ -183,6 +189,13 @@ def _fields(text: str) -> Iterator[str]:
     for match in _INLINE.finditer(text):
         words = re.findall(r"\w+", match[0])
         yield from words if "data" in words else ()
+
+
+def _entries(text: str) -> Iterator[str]:
+    """The text of each display of a dictionary that has the key "data"."""
+    for at in (match.start() for match in _DATA_KEY.finditer(text)):
+        if text[at - 1] in "\"'":
+            yield text[text.rfind("{", 0, at) : text.find("}", at)]
 
 
 def _members(data: Op) -> Iterator[str]:

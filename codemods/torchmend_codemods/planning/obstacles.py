@@ -95,9 +95,13 @@ def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
 def catches_none(facts: Facts, site: Site) -> bool:
     """Whether the code counts on `None.data` to raise an `AttributeError`, as `detach` does."""
     guarded = [site.op]
-    if site.receiver.name == "grad":
+    if site.receiver.name in ("grad", "bias"):
         guarded += [call.op for call in facts.program.graph.callers(site.op.function, False).calls]
-    return any(is_caught(op, "AttributeError") for op in guarded)
+    return any(
+        is_caught(op, "AttributeError")
+        or (op.contexts and op.function.module.has("suppress(AttributeError"))
+        for op in guarded
+    )
 
 
 def is_caught(op: Op, *errors: str) -> bool:
