@@ -2,6 +2,7 @@
 
     python benchmarks/mutate_guards.py [MODULE...] [--tests tests/test_hunks.py ...]
     python benchmarks/mutate_guards.py --only survivors.txt --since HEAD
+    python benchmarks/mutate_guards.py --changed main
 
 A module is a path or a pattern in the library, such as `analysis/views.py`. A mutant makes a test
 false, makes a comprehension's filter false or true, or drops one operand of `and` or `or`. It is
@@ -9,13 +10,15 @@ noticed if it changes the expected outcome of a case or a guard in fixtures/, cr
 fails one of `--tests`. Only what reaches the condition with a deciding value is run again.
 
 Survivors are printed as they are found. The second form takes such a list, and tries on it only
-the guards that are new since a commit.
+the guards that are new since a commit. The third takes only the conditions on lines that have
+changed since a commit.
 """
 
 import argparse
 import ast
 import mmap
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -40,6 +43,7 @@ MODULES = [
     *(f"analysis/{m}.py" for m in ("purity", "laziness", "liveness", "effects", "reflection")),
     *(f"analysis/{m}.py" for m in ("sites", "hooks", "patches", "classes", "places", "backward")),
     *(f"analysis/{m}.py" for m in ("gradients", "scalars", "features", "loops/backprop")),
+    *(f"analysis/{m}.py" for m in ("records", "activations", "specials", "program")),
 ]
 # One byte for each mutant, in a file, so that the commands that tests start share them.
 REACHED, OFF = 1, 2
@@ -131,6 +135,19 @@ def is_in(commit, guard):
 def table_at(commit, name):
     command = ["git", "show", f"{commit}:fixtures/guards/{name}"]
     return subprocess.run(command, cwd=TOP, capture_output=True, text=True).stdout
+
+
+def is_changed(commit, mutant):
+    module, line, _ = mutant.split(":", 2)
+    return int(line) in changed_lines(commit, module)
+
+
+@cache
+def changed_lines(commit, module):
+    command = ["git", "diff", "-U0", commit, "--", f"codemods/{LIBRARY}/{module}"]
+    diff = subprocess.run(command, cwd=TOP, stdout=subprocess.PIPE, text=True, check=True).stdout
+    hunks = re.findall(r"^@@ \S+ \+(\d+),?(\d*)", diff, flags=re.MULTILINE)
+    return {int(start) + at for start, count in hunks for at in range(int(count or 1))}
 
 
 def fixture_checks(folder, since):
@@ -245,6 +262,7 @@ def main():
     parser.add_argument("--tests", nargs="+", help="pytest files to try on what is left")
     parser.add_argument("--only", type=Path, help="a list of survivors, to try only those")
     parser.add_argument("--since", metavar="COMMIT", help="try only the guards that it lacks")
+    parser.add_argument("--changed", metavar="COMMIT", help="mutate only lines changed since")
     arguments = parser.parse_args()
     os.environ.pop("UPDATE_EXPECTED", None)
     with tempfile.TemporaryDirectory() as temporary:
@@ -255,6 +273,8 @@ def main():
             lines = arguments.only.read_text().splitlines()
             listed = {line.rpartition("  [reached by ")[0] for line in lines}
             indices = [index for index in indices if mutants[index] in listed]
+        if arguments.changed:
+            indices = [index for index in indices if is_changed(arguments.changed, mutants[index])]
         fixtures = Suite(fixture_checks(folder, arguments.since), state)
 
         def with_tests(checks):
