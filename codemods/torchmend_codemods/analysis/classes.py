@@ -115,7 +115,7 @@ class Classes:
     def overrides(self, cls: Function, name: str) -> list[Op]:
         """What subclasses bind the name to, where that is not what the class itself has."""
         own = self.member(cls, name)
-        if own and not self._is_bound_twice(name):
+        if not self._is_bound_twice(name):
             return []  # This spares looking at what may be thousands of subclasses.
         below = (*self.subclasses(cls), *self.with_computed_base)
         return [op for each in below for op in self.member(each, name) if op not in own]

@@ -323,7 +323,7 @@ class Escapes:
         may_build = any(
             atom is Is.UNKNOWN or isinstance(atom, (Outside, Function)) for atom in value
         )
-        return [call] * (may_build or not value)
+        return [call] * (may_build or not kinds(value))
 
     def _argument(self, call: Op, used: Op) -> _Onward:
         dotted = self._program.symbols.callee(call)

@@ -40,7 +40,7 @@ ITERATING = COLLECTING | JOINING | CHOOSING - {"abs"}
 _MAPPINGS = words("dict collections.OrderedDict")
 _PAIRING = words("zip enumerate items list sorted reversed filter")
 CONTAINER_METHODS = words("items values keys get pop setdefault copy popleft")
-NUMBER_FUNCTIONS = words("len int float bool round isinstance hasattr pow range")
+NUMBER_FUNCTIONS = words("len int float bool round isinstance hasattr range")
 RECORDS = words(
     "UserDict UserList UserString SimpleNamespace Namespace ArgumentParser namedtuple NamedTuple "
     "MNIST FashionMNIST CIFAR10 CIFAR100 SVHN BatchEncoding BatchFeature"
@@ -165,6 +165,8 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
             )
         is_number = dotted.startswith("numpy.random.") and not given and name[0].islower()
         return {Is.NUMBER if is_number and name != "default_rng" else Is.ARRAY}
+    if dotted == "pow" and given:
+        return arithmetic(value(given[0]), value(given[-1]))
     if dotted in NUMBER_FUNCTIONS or dotted.startswith(("math.", "random.uniform")):
         return NUMBER
     if dotted in ("str", "repr") or dotted.startswith("os.path."):

@@ -39,7 +39,9 @@ class Operations:
         elif name.endswith("Tensor") and name != "DTensor":
             letters = "t"
         elif name.startswith("_foreach_") or namespace in _OTHER_NAMESPACES:
-            letters = TABLE.get(name.removeprefix("_foreach_"), torch_ops.UNKNOWN_FUNCTION)
+            letters = TABLE.get(name.removeprefix("_foreach_"), "m")
+            # The table has only stubs for the names that have moved, as `solve` has to `linalg`.
+            letters = torch_ops.UNKNOWN_FUNCTION if letters == "m" else letters
         elif namespace in _NAMESPACES:
             is_layer = namespace.endswith("functional")
             letters = TABLE.get(name, torch_ops.UNKNOWN_FUNCTION if is_layer else None)

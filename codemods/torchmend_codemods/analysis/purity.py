@@ -26,7 +26,7 @@ from torchmend_codemods.analysis.values import (
 
 _PLAIN_FUNCTIONS = (
     library.NUMBER_FUNCTIONS | library.CHOOSING | library.JOINING | library.COLLECTING
-) | torch_ops.words("str type slice divmod")
+) | torch_ops.words("str type slice divmod pow")
 _PLAIN_MODULES = (
     "math.",
     "numpy.",
