@@ -42,10 +42,11 @@ class Records:
 
     def tell_apart(self, data: Op) -> bool:
         """Whether what uses this `x.data` may do something else with x, and not raise."""
-        receiver = identity(data.args[0])
+        receiver, members = identity(data.args[0]), set(_members(data))
+        if "__len__" in members and receiver.kind is Kind.ATTRIBUTE:
+            return True  # Any container has a length, and may be under a tensor's name.
         if receiver.name == "grad" or self._program.symbols.callee(receiver).startswith("torch."):
             return False
-        members = set(_members(data))
         if any(map(self._is_overridden, members - {ANY})):
             return True
         possible = {member for member in members if self._may_have(receiver, member)}
@@ -163,13 +164,14 @@ class Records:
 
     @cached_property
     def _subclasses(self) -> list[Function]:
-        """The project's classes of tensors and of parameters, and what it mixes into one."""
+        """The project's classes of tensors and masked arrays, and what it mixes into one."""
         program = self._program
         found = self._derived_from(*torch_ops.TENSOR_CLASSES)
         mixing = (f for f in program.project.mentioning("Parameter") if _MIXED_IN in f.text)
         mixins = (each for file in mixing for each in file.top.body.defined.values())
         plain = (cls for cls in mixins if cls.is_class and not program.classes.is_module(cls))
-        return [*filter(program.classes.is_tensor, found), *plain]
+        masked = self._derived_from("MaskedArray")
+        return [*filter(program.classes.is_tensor, found), *plain, *masked]
 
 
 def _field_offsets(file: Module) -> Iterator[int]:
