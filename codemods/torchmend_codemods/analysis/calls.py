@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -62,6 +63,10 @@ class Callers(NamedTuple):
     contexts: frozenset[Context]
     unreadable: list[Module]  # Files that mention the function and cannot be parsed.
     is_lost: bool = False  # A list or a `Sequential` holds it, and may call it unseen.
+
+
+def results_of(calls: Iterable[Call]) -> list[Op]:
+    return [result for call in calls for result in call.function.results]
 
 
 def outermost(container: Op) -> Op:

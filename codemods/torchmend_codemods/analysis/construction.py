@@ -160,7 +160,7 @@ class Construction:
         """Whether its decorators, if any, hand it back as it is."""
         for decorator in function.decorators:
             found = self._program.symbols.functions(decorator)
-            results = [op.args[0] for each in found for op in each.body.exits]
+            results = [result for each in found for result in each.results]
             is_same = results and all(op.kind is Kind.PARAMETER for op in results)
             if not is_same and decorator.name not in ("staticmethod", "classmethod"):
                 return False

@@ -357,8 +357,8 @@ class Effects:
         return found
 
     def _summarise_saves(self, function: Function) -> Iterator[Save]:
-        places, body = self._places, function.body
-        results = {place for op in body.exits for place in places.named(op.args[0])}
+        places = self._places
+        results = {place for op in function.results for place in places.named(op)}
         for op in self.candidates(function):
             for place in self._saved_for_result(op):
                 aliases = {place} if place.outlives(function) else places.aliases(place)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.calls import outermost
+from torchmend_codemods.analysis.calls import outermost, results_of
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import (
     Function,
@@ -90,9 +90,7 @@ class Gradients:
         is_batch = dotted.endswith(".DataLoader") and "collate_fn" not in op.keywords
         if is_batch or (dotted == "torch.autograd.grad" and "create_graph" not in op.keywords):
             return ()
-        callees = program.callees(op) if by_callers else []
-        exits = [each for call in callees for each in call.function.body.exits]
-        return [each.args[0] for each in exits] or None
+        return results_of(program.callees(op) if by_callers else ()) or None
 
     def _written_into(self, op: Op) -> list[Op]:
         """What in-place operations put into a new tensor, or into its views."""
@@ -182,8 +180,7 @@ class Gradients:
 
     def _is_detached_part(self, part: Op) -> bool:
         """Whether a function returns a tuple with no graph at this position."""
-        callees = self._program.callees(part.args[0])
-        results = [op.args[0] for call in callees for op in call.function.body.exits]
+        results = results_of(self._program.callees(part.args[0]))
         at = int(part.name) if part.name.isdigit() else -1
         is_tuple = all(each.name == "tuple" and 0 <= at < len(each.args) for each in results)
         return (

@@ -225,6 +225,11 @@ class Function:
         return {each.arg: at for at, each in enumerate((*given.posonlyargs, *given.args))}
 
     @property
+    def results(self) -> list[Op]:
+        """The values that it returns or yields."""
+        return [leaving.args[0] for leaving in self.body.exits]
+
+    @property
     def is_generator(self) -> bool:
         return any(op.kind is Kind.YIELD for op in self.body.exits)
 

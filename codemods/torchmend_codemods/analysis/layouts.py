@@ -80,7 +80,7 @@ class Layouts:
             if any(each.function is outer.call.function for each in callees):
                 return False
             outer = outer.outer
-        results = [(each, op.args[0]) for each in callees for op in each.function.body.exits]
+        results = [(each, result) for each in callees for result in each.function.results]
         return bool(results) and all(
             self._is_private(result)
             and not callee.function.is_wrapped

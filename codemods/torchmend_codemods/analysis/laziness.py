@@ -101,7 +101,7 @@ class Laziness:
         callees = [call.function for call in program.all_callees(op)]
         if any(each.is_generator or each.name == "__init__" for each in callees):
             return None
-        return [leaving.args[0] for each in callees for leaving in each.body.exits] or None
+        return [result for each in callees for result in each.results] or None
 
     def makes_missing_item(self, item: Op) -> bool:
         """Whether indexing may run a factory, as that of a `defaultdict`."""

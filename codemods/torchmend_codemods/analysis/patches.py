@@ -16,6 +16,8 @@ from torchmend_codemods.analysis.values import TENSORS, Method, is_only
 
 _BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch),")
 _LOOKED_UP = re.compile(r"""(?:modules\[|import_module\()["'](torch[\w.]*)""")
+# What follows a name as a key or as a keyword, where its value may be a function.
+_GIVEN = re.compile(r"""["'] *: *(?:lambda|[\w.]+ *[,}\n])|=(?:lambda|[\w.]+\.(?P<member>\w+))""")
 _BY_VARIABLE = re.compile(r"setattr\((?!self,|module,)(\w+),")
 
 
@@ -90,13 +92,17 @@ class Patches:
 
     def _may_set(self, store: Op, name: str) -> bool:
         """Whether its file lists the name with a value, or a caller gives it as a keyword."""
-        listed = rf"""["']{name}["'] *: *(?:lambda|[\w.]+ *[,}}\n])"""
-        listed += rf"|\b{name}=(?:lambda|[\w.]+\.{name}\b)"
-        if store.name != ANY or re.search(listed, store.function.module.text):
-            return store.name in (name, ANY)
-        callers = self._program.graph.callers(store.function, False).calls
-        own = store.function.body.parameters
-        return any(name in call.op.keywords and name not in own for call in callers)
+        function, file = store.function, store.function.module
+        if store.name != ANY:
+            return store.name == name
+        for at in file.offsets(name):
+            given = _GIVEN.match(file.text, at + len(name))
+            if given and given["member"] in (None, name):
+                return True
+        if function.outer is None or function.is_class or not function.node.args.kwarg:
+            return False
+        callers = self._program.graph.callers(function, False).calls
+        return name not in function.body.parameters and any(name in c.op.keywords for c in callers)
 
     def _is_patch(self, store: Op) -> bool:
         program, value = self._program, store.stored

@@ -314,7 +314,7 @@ class Places:
         classes, value, found = self._program.classes, self._program.local_value, []
         for method in classes.methods(cls, name):
             if method.has_decorator("property", "cached_property"):
-                found += [op.args[0] for op in method.body.exits]
+                found += method.results
         for store in classes.fillings(cls, name):
             is_copy = store.kind is Kind.STORE_ITEM and is_only(value(store.args[0]), TENSORS)
             found += [] if is_copy else [store.args[1]]
@@ -335,8 +335,8 @@ class Places:
         is_plain = is_only(self._program.local_value(call), _PLAIN)
         for callee in () if is_plain else self._program.near_callees(call):
             is_built = is_built or callee.this is call
-            for leaving in callee.function.body.exits:
-                for result in self.named(leaving.args[0]):
+            for returned in callee.function.results:
+                for result in self.named(returned):
                     for alias in {each.coarse for each in self.aliases(result.plus(*path).coarse)}:
                         is_known = alias.outlives(callee.function)
                         yield from self.at_caller(alias, callee) if is_known else ()

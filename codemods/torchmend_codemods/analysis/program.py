@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import names
 from torchmend_codemods.analysis.callgraph import CallGraph
-from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, results_of
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, key
@@ -138,8 +138,7 @@ class Program:
         if op.kind is Kind.ATTRIBUTE:
             owners = classes_in(self.known(op.args[0]))
             return (store.stored for cls in owners for store in self.classes.stores(cls, op.name))
-        callees = (call.function for call in self.known_callees(op))
-        return (leaving.args[0] for each in callees for leaving in each.body.exits)
+        return results_of(self.known_callees(op))
 
     def known_callees(self, op: Op) -> list[Call]:
         """Like `callees`, asking callers where the code around the call does not say."""

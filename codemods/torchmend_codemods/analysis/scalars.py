@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from enum import IntEnum, auto
 
 from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.calls import results_of
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, is_sliced, uses
 from torchmend_codemods.analysis.patches import Patches
@@ -111,7 +112,7 @@ class Scalars:
 
     def _part(self, op: Op) -> Iterable[Rank]:
         whole = op.args[0]
-        results = [e.args[0] for c in self._program.callees(whole) for e in c.function.body.exits]
+        results = results_of(self._program.callees(whole))
         at = int(op.name) if op.name.isdigit() else -1
         if results and all(each.name == "tuple" and 0 <= at < len(each.args) for each in results):
             return self._join(each.args[at] for each in results)
@@ -152,9 +153,8 @@ class Scalars:
     def _called(self, call: Op) -> Iterable[Rank]:
         program = self._program
         if callees := program.callees(call):
-            exits = (op for each in callees for op in each.function.body.exits)
             is_whole = program.all_callees(call) and not any(c.function.is_wrapped for c in callees)
-            return [*self._join(op.args[0] for op in exits), *[Rank.UNKNOWN] * (not is_whole)]
+            return [*self._join(results_of(callees)), *[Rank.UNKNOWN] * (not is_whole)]
         if call.method and program.classes.is_replaced(call.method):
             return [Rank.UNKNOWN]
         atoms = kinds(program.known(call.args[0]))

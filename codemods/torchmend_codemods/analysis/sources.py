@@ -11,7 +11,7 @@ from enum import IntEnum, auto
 from typing import Literal, NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
-from torchmend_codemods.analysis.calls import Call
+from torchmend_codemods.analysis.calls import Call, results_of
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import (
     Key,
@@ -153,8 +153,8 @@ class Sources:
             yield from self.of(group)
         elif callees and not any(each.this is call for each in callees):
             for callee in callees:
-                for leaving in callee.function.body.exits:
-                    for source in self.of(leaving.args[0]):
+                for result in callee.function.results:
+                    for source in self.of(result):
                         yield from self.at_caller(source, callee)
         else:
             yield Source(Role.IS, call)
@@ -305,7 +305,7 @@ class Sources:
         if op.kind is Kind.PARAMETER:
             return list(filter(None, self._program.graph.arguments(op)))
         callees = self._program.callees(op)
-        return [each.args[0] for call in callees for each in call.function.body.exits]
+        return results_of(callees)
 
     def may_be_integer(self, made: Op) -> bool:
         """Whether it is `torch.tensor(data)` or `torch.full`, and the data show no float."""

@@ -427,8 +427,8 @@ class Types:
     def _passed_through(self, call: Op, function: Function, is_bound: bool) -> Iterator[Atom]:
         """The arguments that a function returns as they are."""
         order = list(function.body.parameters)[is_bound:]
-        for leaving in function.body.exits if not function.is_generator else ():
-            for parameter in _handed_back(leaving.args[0]):
+        for result in function.results if not function.is_generator else ():
+            for parameter in _handed_back(result):
                 at = order.index(parameter.name) if parameter.name in order else -1
                 given = call.argument(at, parameter.name)
                 yield from self.value(given) if given else UNKNOWN

@@ -9,7 +9,7 @@ from itertools import chain
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.activations import Activations
-from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost, results_of
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import STORES, Gradients
 from torchmend_codemods.analysis.ir import (
@@ -124,12 +124,8 @@ class Views:
 
     def _find_returned(self, function: Function) -> Iterator[Op]:
         """The views of a parameter that it returns."""
-        for leaving in function.body.exits:
-            for result in definitions(leaving.args[0]):
-                views = dict.fromkeys(
-                    (*self._held_views(result), *self._held_views(leaving.args[0]))
-                )
-                yield from filter(self._is_of_parameter, views)
+        for result in function.results:
+            yield from filter(self._is_of_parameter, self._views_in(result))
 
     def _is_of_parameter(self, view: Op) -> bool:
         is_part = view.kind in (Kind.UNPACK, Kind.ELEMENT)
@@ -149,7 +145,7 @@ class Views:
         classes, named = self._program.classes, self._places.named
         found = (each for each in self._program.symbols.functions(cls) if each.is_class)
         forwards = (method for each in found for method in classes.methods(each, "forward"))
-        results = (op.args[0] for method in forwards for op in method.body.exits)
+        results = (result for method in forwards for result in method.results)
         return any(
             place.root.kind is Kind.PARAMETER and not place.path
             for op in results
@@ -178,7 +174,7 @@ class Views:
                 sources += operation.aliased if "d" in operation.letters else ()
             elif op.kind is Kind.CALL and not program.operations.is_grad_off(op):
                 callees = program.known_callees(op)
-                sources += [each.args[0] for c in callees for each in c.function.body.exits]
+                sources += results_of(callees)
                 if not callees and op.inputs[1:] and self._activations.runs_layer(op):
                     return op
             elif op.kind is Kind.UNPACK or op.name == "tuple":
@@ -425,12 +421,12 @@ class Views:
     def _stored_views(self, method: Function) -> list[Op]:
         """Those that go into an attribute or an outer variable, alone or in a container."""
         stored = (store.stored for store in _stores(method) if store.name != "data")
-        return [
-            view
-            for op in stored
-            for each in {op: None} | dict.fromkeys(definitions(op))
-            for view in self._held_views(each)
-        ]
+        return [view for op in stored for view in self._views_in(op)]
+
+    def _views_in(self, variable: Op) -> list[Op]:
+        """What it, or any of its definitions, is or holds."""
+        holders = dict.fromkeys((variable, *definitions(variable)))
+        return [view for each in holders for view in self._held_views(each)]
 
     @cached_property
     def freed(self) -> set[str]:

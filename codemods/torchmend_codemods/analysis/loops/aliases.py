@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from enum import Enum, auto
 
 from torchmend_codemods.analysis import library, torch_ops
-from torchmend_codemods.analysis.calls import Call
+from torchmend_codemods.analysis.calls import Call, results_of
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
@@ -141,12 +141,7 @@ class Aliases:
         if call.kind is Kind.OPERATOR and classes_in(passed(self._program, call.args[0])):
             return Does.WRITE
         if isinstance(does, Does):
-            if (
-                operation
-                and operation.name != "index"
-                and "d" in operation.letters
-                and operation.aliased
-            ):
+            if operation and "d" in operation.letters and operation.aliased:
                 return does if argument in (*operation.aliased, *operation.written) else Does.READ
             return does
         parameters = [each for callee in does for each in callee.parameters(argument)]
@@ -183,7 +178,7 @@ class Aliases:
             return [] if op.kind is Kind.CONSTANT else None
         does, operation = self._does(op), self._program.operation(op)
         if isinstance(does, list):
-            return [each.args[0] for callee in does for each in callee.function.body.exits]
+            return results_of(does)
         if does is Does.ALIAS:
             if op.kind is Kind.OPERATOR:
                 return list(op.args)
@@ -211,8 +206,7 @@ class Aliases:
             return op.name in ("data", "real", "imag", "requires_grad")
         if op.kind is Kind.CALL and not program.operation(op):
             chains = layers.chains(program, self._sizes, op) or []
-            is_normed = chains and program.project.mentioning("spectral_norm")
-            return bool(is_normed) or any(layers.writes_itself(e) for run in chains for e in run)
+            return any(layers.writes_itself(program, each) for run in chains for each in run)
         if op.kind is Kind.ELEMENT:  # A generator may refill what it gave before.
             source = identity(op.args[0])
             is_listed = source.kind is Kind.COLLECT or program.symbols.callee(source) == "range"

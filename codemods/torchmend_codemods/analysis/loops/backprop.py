@@ -110,7 +110,7 @@ class Backprop:
         found = [each.function for each in program.graph.callees(call, program.known(call.args[0]))]
         if not found and call.method and call.method not in COMMON_METHODS:
             found = program.classes.methods_named(call.method)
-        return [leaving.args[0] for each in found for leaving in each.body.exits]
+        return [result for each in found for result in each.results]
 
     def _sources(self, op: Op) -> Iterable[Op] | None:
         """What may get the same gradient; None if that is not in sight."""

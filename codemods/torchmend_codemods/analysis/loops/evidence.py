@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis.calls import results_of
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import (
@@ -92,7 +93,7 @@ class Evidence:
             return list(filter(None, given)) if given and all(given) else None
         if op.kind is Kind.CALL:
             callees = layers.functions(program, self._sizes, op) or []
-            return [each.args[0] for c in callees for each in c.function.body.exits] or None
+            return results_of(callees) or None
         source = self._sizes.resolve(op).op
         return None if source is op else [source]
 
@@ -197,10 +198,9 @@ class Evidence:
         for op in definitions(value):
             call = op.args[0] if op.kind is Kind.UNPACK else op
             if call.kind is Kind.CALL and not program.operation(call):
-                for callee in program.graph.callees(call, program.known(call.args[0])):
-                    for leaving in callee.function.body.exits:
-                        result = program.local_value(leaving.args[0])
-                        found |= result if call is op else item(result, op.name)
+                results = results_of(program.graph.callees(call, program.known(call.args[0])))
+                for result in map(program.local_value, results):
+                    found |= result if call is op else item(result, op.name)
         return Is.NUMBER in found
 
     def may_be_empty_sum(self, value: Op) -> bool:
@@ -331,8 +331,7 @@ class Evidence:
                     return True
                 sources = list(op.args[1:])
             elif op.kind is Kind.CALL:
-                exits = (each for call in program.callees(op) for each in call.function.body.exits)
-                sources = [each.args[0] for each in exits]
+                sources = results_of(program.callees(op))
                 entered.update(each.function for each in sources)
             elif op.kind is Kind.PARAMETER:
                 is_near = op.function is value.function or op.function in entered

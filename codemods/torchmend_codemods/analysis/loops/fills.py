@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.calls import results_of
 from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, outward
 from torchmend_codemods.analysis.loops import allocations
 from torchmend_codemods.analysis.loops.allocations import Allocation
@@ -278,8 +279,7 @@ def is_tensor(program: Program, value: Op) -> bool:
     """Whether nothing shows a number or an array, and it is no unknown item of a sequence."""
     found = kinds(program.local_value(value) if value.function.owner else passed(program, value))
     if value.kind is Kind.CALL and value.args[0].kind is Kind.PARAMETER:
-        for call in program.graph.callees(value, passed(program, value.args[0])):
-            exits = (each.args[0] for each in call.function.body.exits)
-            found = found.union(*map(program.local_value, exits))
+        results = results_of(program.graph.callees(value, passed(program, value.args[0])))
+        found = found.union(*map(program.local_value, results))
     is_computed = all(op.kind is not Kind.ELEMENT for op in definitions(value))
     return found.isdisjoint(_NO_TENSORS) and (is_computed or not found.isdisjoint(TENSORS))

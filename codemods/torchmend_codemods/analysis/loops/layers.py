@@ -28,6 +28,7 @@ SAME_SHAPE = _ACTIVATIONS | words("Dropout Identity LayerNorm BatchNorm1d BatchN
 WEIGHTED = torch_ops.PLAIN_LAYERS | _RECURRENT
 # They give a new tensor, unless they were told to work in place.
 COMPUTING = WEIGHTED | _ACTIVATIONS
+_WRITING = ("BatchNorm", "InstanceNorm", "Embedding")
 _HARMLESS_DECORATORS = words("staticmethod classmethod script script_method export")
 
 
@@ -37,9 +38,10 @@ def name_of(program: Program, built: Op) -> str:
     return name if namespace == "torch.nn" else ""
 
 
-def writes_itself(layer: Layer) -> bool:
-    """Whether a call may change its own tensors: statistics, or rows that exceed `max_norm`."""
-    return any(word in layer.name for word in ("BatchNorm", "InstanceNorm", "Embedding"))
+def writes_itself(program: Program, layer: Layer) -> bool:
+    """Whether a call may change its own tensors: statistics, long rows or singular vectors."""
+    is_normed = bool(program.project.mentioning("spectral_norm"))
+    return is_normed or any(word in layer.name for word in _WRITING)
 
 
 def is_fixed_sequence(program: Program, sizes: Sizes, built: Op) -> bool:

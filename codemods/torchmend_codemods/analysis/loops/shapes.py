@@ -217,9 +217,9 @@ class Shapes:
         while outer and all(outer.function is not each.function for each in callees):
             outer = outer.outer
         return _join(
-            self.of(leaving.args[0], Frame(each.function, each, frame), part)
+            self.of(result, Frame(each.function, each, frame), part)
             for each in ([] if outer else callees)
-            for leaving in each.function.body.exits
+            for result in each.function.results
         )
 
     def _through(
