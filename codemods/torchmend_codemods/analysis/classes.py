@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
-from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Module, Project
@@ -19,14 +19,7 @@ _ON_LIBRARY = re.compile(
     r"(?<![\w.])(?:torch|np|nn|F|os|sys|json|math|pickle|logging|re|time)(?:\.\w+)*\.$"
 )
 _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
-_DATA_FIELD = re.compile(
-    r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']"""
-    r"|[( ]data=|__getattr__ ="
-)
 _ON_VARIABLE = re.compile(r"[ \t]class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
-_DELEGATING = re.compile(
-    r"getattr\(self\._?data,|return self\[\w+\](?=(?:(?!def )[\s\S])*getattr\()"
-)
 # Any decorator may make a property of a method that takes only `self`.
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
 _PROPERTY_CALL = re.compile(r" = [\w.]*property\(")
@@ -99,6 +92,11 @@ class Classes:
         named = self._project.subclass_files(cls.name)
         found = (each for name, file in named for each in self.defined(name, file))
         return [each for each in found if each is not cls and cls in self.lineage(each)]
+
+    def derived_from(self, *bases: str) -> list[Function]:
+        """Those that may extend a class from outside, judged by its name."""
+        named = (each for base in sorted(bases) for each in self._project.subclass_files(base))
+        return [cls for name, file in named for cls in self.defined(name, file)]
 
     @cached_property
     def with_computed_base(self) -> list[Function]:
@@ -258,28 +256,6 @@ class Classes:
         return [op.function.body.defined[op] for op in defined if op.function.is_class]
 
     @memo
-    def records_with(self, name: str) -> list[Function]:
-        """The classes that have a `data` of their own, and also a member of that name."""
-        found = []
-        for file in self._project.mentioning(name):
-            if f"def {name}(" in file.text and _DATA_FIELD.search(file.text):
-                for op in file.named(name):
-                    if op.kind is Kind.DEFINE and op.function.is_class:
-                        found.append(op.function)
-        return [*(cls for cls in found if self.has_data(cls)), *self.proxies]
-
-    @cached_property
-    def proxies(self) -> list[Function]:
-        """The classes that have a `data` of their own, and take every other member from that."""
-        found = (
-            each.owner
-            for file in self._project.mentioning("__getattr__")
-            for each in file.functions_at(m.start() for m in _DELEGATING.finditer(file.text))
-            if each.name == "__getattr__"
-        )
-        return [cls for cls in found if cls and self.has_data(cls)]
-
-    @memo
     def with_property(self, name: str) -> list[Function]:
         """The classes that have a property of that name."""
         found = []
@@ -292,30 +268,6 @@ class Classes:
             made = (at for at in file.offsets(name) if _PROPERTY_CALL.match(text, at + len(name)))
             found += [each for each in file.functions_at(made) if name in each.body.bindings]
         return [each for each in found if each.is_class]
-
-    def may_be_record(self, spelled: str) -> bool:
-        """Whether what is called by this name may make something with a `data` of its own."""
-        name = spelled.rpartition(".")[2]
-        files = [file for each, file in self._project.subclass_files(name) if each == name]
-        if name == spelled:
-            files += (f for f in self._project.mentioning(name) if f"\ndef {name}(" in f.text)
-        is_library = spelled.startswith(("np.", "numpy.")) or name in library.RECORDS
-        tuples = self._project.mentioning("namedtuple")
-        is_tuple = any(f"tuple({quote}{name}{quote}" in f.text for f in tuples for quote in "\"'")
-        return is_library or is_tuple or any(_DATA_FIELD.search(file.text) for file in files)
-
-    @memo
-    def has_data(self, cls: Function) -> bool:
-        """Whether instances have a `data` that is not a tensor's."""
-        is_keyed = any(op.kind is not Kind.DEFINE for op in self.member(cls, "__getattr__"))
-        lookups = (op for each in self.methods(cls, "__getattr__") for op in each.body.ops)
-        is_keyed |= any(op.kind is Kind.ITEM and op.args[0] is op.function.this for op in lookups)
-        built = self.built_by_name(cls) if self.by_name(cls) else ()
-        is_given = any("data" in call.keywords for call in built)
-        # `Records` knows the library's containers by their base.
-        is_container = any(each.startswith("collections.") for each in self.outside_bases(cls))
-        is_used = self.defines(cls, "data") or bool(not is_container and self.fields(cls, "data"))
-        return (is_used or is_keyed or is_given) and not self.is_tensor(cls)
 
 
 def _spelled_owner(file: Module, at: int) -> str | None:

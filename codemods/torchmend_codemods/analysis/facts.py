@@ -19,6 +19,7 @@ from torchmend_codemods.analysis.hooks import Hooks
 from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.liveness import Liveness
+from torchmend_codemods.analysis.lookalikes import Lookalikes
 from torchmend_codemods.analysis.loops.facts import Loops
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.patches import Patches
@@ -27,7 +28,6 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.purity import Purity
 from torchmend_codemods.analysis.receivers import Receiver, Receivers
-from torchmend_codemods.analysis.records import Records
 from torchmend_codemods.analysis.scalars import Rank, Scalars
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.views import Views
@@ -56,7 +56,7 @@ class Analysis:
         self.holders = Holders(program, places, self.layouts, self.dtypes.sources)
         self.construction = Construction(program)
         self.patches = Patches(program)
-        self.records = Records(program)
+        self.lookalikes = Lookalikes(program)
         self.receivers = Receivers(program)
         self.scalars = Scalars(program, self.patches)
         self.loops = Loops(program, places, gradients, self.effects)

@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, key
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Module, Project
+from torchmend_codemods.analysis.records import Records
 from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.symbols import Symbols
 from torchmend_codemods.analysis.torch_ops import Operation
@@ -38,8 +39,9 @@ class Program:
         self.features = Features(project)
         self.symbols = Symbols(project)
         self.classes = Classes(project, self.symbols)
+        self.records = Records(project, self.classes)
         self.operations = Operations(project, self.symbols)
-        parts = self.symbols, self.classes, self.features, self.operations
+        parts = self.symbols, self.classes, self.records, self.features, self.operations
         self._local = local = Types(*parts)
         self._in_inference = Search(self._step_to_inference)
         self.graph = CallGraph(project, self.symbols, self.classes, local)

@@ -106,21 +106,6 @@ class Receivers:
         packages = {name.partition(".")[0] for name in imported}
         return "torch" not in packages and not packages.isdisjoint(_FRAMEWORKS)
 
-    def may_be_indexed_record(self, op: Op, index: Op) -> bool:
-        """Whether only a name speaks for a tensor, and something else could take `x[i] = v`."""
-        program, member = self._program, identity(op)
-        is_key = "slice" not in (index.name, *(each.name for each in index.args))
-        has_records = program.features.has(
-            Feature.INDEXED_RECORDS, *[Feature.KEYED_RECORDS] * is_key
-        )
-        if not has_records and not program.classes.records_with("__setitem__"):
-            return False
-        if op.function.module.has(".ma.") and member.name != "grad":  # Masked arrays are near.
-            return not program.symbols.callee(member).startswith("torch.")
-        is_field = member.kind is Kind.ATTRIBUTE and member.name != "grad"
-        owner = program.known(member.args[0]) if is_field else frozenset()
-        return is_open(program.value(op)) or (Is.UNKNOWN in owner and Is.MODULE not in owner)
-
     def _is_alien(self, op: Op) -> bool:
         """Whether it seems to be another library's record, whatever its name.
 
@@ -156,7 +141,7 @@ class Receivers:
     def _may_have_data(self, cls: Function) -> bool:
         classes = self._program.classes
         is_open_ended = classes.member(cls, "__getattr__") or not classes.is_module(cls)
-        return classes.has_data(cls) or bool(is_open_ended)
+        return self._program.records.has_data(cls) or bool(is_open_ended)
 
     def _by_attribute_name(self, op: Op) -> Value:
         """What the project keeps under an attribute's or a method's name, on an unknown object."""
@@ -244,10 +229,10 @@ class Receivers:
         built = re.compile(rf"{re.escape(stored[1])} = ([\w.]+)\(")
         start = max(file.text.rfind("def ", 0, stored.start()), 0)
         callees = [stored[1]] if stored[2] else built.findall(file.text, start, stored.start())
-        return any(map(self._program.classes.may_be_record, callees))
+        return any(map(self._program.records.may_be_made_by, callees))
 
     def _is_used_as_tensor(self, op: Op) -> bool:
-        records = self._program.classes.records_with
+        records = self._program.records.defining
         shown = self._evidence(op.function).get(key(op), ())
         return bool(shown) and not any(records(member) for member in shown if member)
 

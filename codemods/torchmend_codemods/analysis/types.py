@@ -16,6 +16,7 @@ from torchmend_codemods.analysis.features import Feature, Features
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, uses
 from torchmend_codemods.analysis.operations import Operations
 from torchmend_codemods.analysis.project import Module
+from torchmend_codemods.analysis.records import Records
 from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.symbols import Symbols
@@ -64,12 +65,13 @@ class Types:
         self,
         symbols: Symbols,
         classes: Classes,
+        records: Records,
         features: Features,
         operations: Operations,
         callers: tuple[Types, Arguments] | None = None,
     ) -> None:
         self._symbols, self._classes, self._features = symbols, classes, features
-        self._operations = operations
+        self._records, self._operations = records, operations
         self._local = callers[0] if callers else self
         self._arguments = callers[1] if callers else None
         self._solver: Solver[Op | Function | tuple[Function, str], Atom] = Solver(self._answer)
@@ -524,7 +526,7 @@ class Types:
         classes, local = self._classes, self._local
         methods = classes.methods_named("parameters")
         listed = leaves(NOTHING.union(*map(local._solver.ask, methods)))
-        records = (Instance(cls) for cls in classes_in(listed) if classes.has_data(cls))
+        records = (Instance(cls) for cls in classes_in(listed) if self._records.has_data(cls))
         return {*records, *listed & {Is.RECORD}}
 
     def _guessed_result(self, call: Op, owner: Value) -> Iterator[Atom]:
@@ -533,7 +535,7 @@ class Types:
         if name in library.CONTAINER_METHODS:
             yield from self._container_result(call, owner)
         elif operation and (name in _TENSORS_ONLY or name.endswith("_")):
-            for cls in self._classes.records_with(name):
+            for cls in self._records.defining(name):
                 own = NOTHING.union(*map(self._solver.ask, self._classes.methods(cls, name)))
                 yield from own | self._instance(cls) if Is.UNKNOWN in own or not own else own
             yield from library.operation_result(operation, self.value)

@@ -42,13 +42,13 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     # A record would refuse a tensor's method, but may take an index as its `data` did not.
     is_indexed = site.steps[0].kind in (Kind.ITEM, Kind.STORE_ITEM)
     if is_indexed and site.top.kind is not Kind.CALL:
-        if facts.analysis.receivers.may_be_indexed_record(site.receiver, site.steps[0].args[-1]):
+        if facts.analysis.lookalikes.may_take_index(site.receiver, site.steps[0].args[-1]):
             return False
     if any(map(facts.analysis.patches.may_intercept, site.steps)) or obstacles.catches_none(
         facts, site
     ):
         return False
-    if facts.analysis.records.tell_apart(site.op):
+    if facts.analysis.lookalikes.tell_apart(site.op):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(_may_resize_out(facts, each) or each.name in _ONLY_ON_ALIASES for each in operations):

@@ -81,7 +81,7 @@ def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
         return Obstacle(
             Cause.SPECIAL_TENSOR, f"{name} may be a subclass that intercepts operations"
         )
-    if facts.analysis.records.may_detach(site.receiver):
+    if facts.analysis.lookalikes.may_detach(site.receiver):
         return Obstacle(Cause.SPECIAL_TENSOR, f"{name} may be a wrapper with a `detach` of its own")
     if facts.program.features.has(Feature.FX_QUANTIZATION) and runs_under(
         facts, site, Context.SYMBOLIC

@@ -85,7 +85,7 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
 def _may_be_told_apart(facts: Facts, site: Site) -> bool:
     """Whether the next step may run code of the project on `x`, but not on `x.data`."""
     analysis, user = facts.analysis, only_user(site.op)
-    return analysis.records.tell_apart(site.op) or bool(
+    return analysis.lookalikes.tell_apart(site.op) or bool(
         user and analysis.patches.may_intercept(user)
     )
 
