@@ -148,7 +148,12 @@ class CallGraph:
             return None, []  # No pass builds a model.
         if not wanted.isdisjoint(self.own_contexts(function)):
             return True, []
-        return None, [(call.op.function, wanted) for call in self.callers(function, False).calls]
+        calls = self.callers(function, False).calls
+        # A trace also reaches a callable that a module was handed.
+        is_handed = Context.TRACED in wanted and Context.PASS not in wanted
+        if is_handed and (function.name == "__call__" or not function.owner):
+            calls = self.callers(function).calls
+        return None, [(call.op.function, wanted) for call in calls]
 
     def own_contexts(self, function: Function) -> frozenset[Context]:
         cls, name = function.owner, function.name

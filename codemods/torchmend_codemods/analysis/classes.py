@@ -193,6 +193,8 @@ class Classes:
     @memo
     def is_replaced(self, name: str) -> bool:
         """Whether any file sets an attribute of that name, or a part of it, from outside."""
+        if name == ANY:
+            return True
         pattern = re.compile(
             rf"""\.{name}(?:(?<!self\.{name})|\.\w[\w.]*|\[\w+\])\s*[-+*/]?=(?!=)"""
             rf"""|setattr\(.*["']{name}["']"""

@@ -103,7 +103,11 @@ class Construction:
         return [(store.args[1] if is_private else store, store)]
 
     def _has_one_use(self, op: Op) -> bool:
-        return len(op.users) == 1 and not any(self._program.symbols.loads(op))
+        """Whether one operation gets it, under any of its definitions, other than to fill it."""
+        made = (op, *definitions(op))
+        pairs = (pair for each in made for pair in uses(each))
+        users = {u for u, used in pairs if u.kind is not Kind.STORE_ITEM or u.args[0] is not used}
+        return len(users) == 1 and not any(any(self._program.symbols.loads(e)) for e in made)
 
     def _intercepts(self, owner: Op) -> bool:
         """Whether storing a layer on the object runs code of the project."""
@@ -124,23 +128,37 @@ class Construction:
     def _is_new(self, made: Op, seen: frozenset[Function] = frozenset()) -> bool:
         program = self._program
         if made.kind is not Kind.CALL:
-            return made.kind is Kind.OPERATOR and not made.name.endswith("_")
+            is_computed = made.kind is Kind.OPERATOR and not made.name.endswith("_")
+            return is_computed and Is.CONTAINER not in program.local_value(made)
         if made.method in _CONVERTING:
-            return self._has_one_use(made.receiver) and self._is_new(made.receiver, seen)
+            is_own = self._has_one_use(made.receiver) and not self._is_overridden(made.args[0])
+            return is_own and self._is_new(made.receiver, seen)
         if operation := program.operation(made):
             return not operation.aliases or operation.name in torch_ops.WRAPPERS
         layer = program.symbols.callee(made).rpartition(".")[2]
         if layer in _KNOWN_LAYERS:
             if self._is_patched(layer):
                 return False
-            # An embedding can be handed its weight, or be told to freeze it.
-            return layer != "Embedding" or all(name[0].isalpha() for name in made.keywords)
+            return layer != "Embedding" or not _may_bring_weight(made)
         value = program.local_value(made.args[0])
         classes = [atom for atom in value if isinstance(atom, Function) and atom.is_class]
         if classes:
+            is_inherited = made.args[0] is made.function.this  # As `cls(...)` is.
+            if is_inherited and any(map(program.classes.subclasses, classes)):
+                return False
             return len(classes) == len(value) and all(map(self._is_undecorated, classes))
         callees = program.all_callees(made)
         return bool(callees) and all(self._returns_new(call.function, seen) for call in callees)
+
+    def _is_overridden(self, method: Op) -> bool:
+        """Whether a switch or a conversion may run code of the project, in any submodule."""
+        program, classes = self._program, self._program.classes
+        owner = kinds(program.local_value(method.args[0]))
+        if all(isinstance(atom, Layer) and atom.name in _KNOWN_LAYERS for atom in owner):
+            return False
+        spelled = (method.name, "train" if method.name in _SWITCHING else "_apply")
+        owners = (each.owner for name in spelled for each in classes.methods_named(name))
+        return any(cls and classes.is_module(cls) for cls in owners)
 
     @memo
     def _is_patched(self, layer: str) -> bool:
@@ -184,13 +202,13 @@ class Construction:
 
         `chain` has the tensor and its owners. Each is followed under every name that it may have.
         """
-        between = after(start, at.bit) & before([at], start.bit)
+        between = after(start) & before([at], start.bit)
         root, function = chain[-1], at.function
         found = definitions(root)
         if root.kind is Kind.FREE:
             found = [op for op in function.body.named[root.name] if op.kind is Kind.FREE]
         loads = (load for op in found for load in self._program.symbols.loads(op))
-        is_visible = root.kind is Kind.FREE or any(loads)
+        is_visible = root.kind is Kind.FREE or any(loads) or self._has_other_names(start)
         if is_visible and any(map(self._may_run_project, members(function, between))):
             return False
         if root is function.this:
@@ -202,6 +220,22 @@ class Construction:
             if inner:
                 found = [op for op, _ in pairs if op.kind in _PARTS and _may_be_same(op, inner)]
         return not any(_is_named(op) for op in found if op.bit & between and op is not chain[0])
+
+    def _has_other_names(self, start: Op) -> bool:
+        """Whether it stores a layer on an object that something else may hold already."""
+        if start.kind not in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM):
+            return False
+        owner, earlier = identity(start.args[0]), before([start])
+        is_own = owner is start.function.this or self._is_new(owner)
+        handed = (
+            user
+            for user, used in uses(owner)
+            if used in user.inputs[1:] or user.kind is Kind.COLLECT
+        )
+        callee = self._program.symbols.callee
+        return not is_own or any(
+            op.bit & earlier and callee(op) not in _INSPECTING for op in handed
+        )
 
     def _may_run_project(self, op: Op) -> bool:
         program = self._program
@@ -238,7 +272,8 @@ class Construction:
             calls = (user for user in member.users if user.kind is Kind.CALL)
             return all(self._is_harmless_call(call, member) for call in calls)
         if member.name in _SWITCHING:
-            return all(map(_is_dropped, member.users)) and any(member.calls())
+            is_statement = all(map(_is_dropped, member.users)) and any(member.calls())
+            return is_statement and not self._is_overridden(member)
         return member.name in _HARMLESS or bool(inner and self._is_field(member, inner))
 
     def _is_harmless_call(self, call: Op, used: Op) -> bool:
@@ -322,9 +357,13 @@ class Construction:
     def _is_made(self, value: Op) -> bool:
         dotted = self._program.symbols.callee(value)
         if dotted.rpartition(".")[2] in torch_ops.LAYER_CONTAINERS:
-            items = [each for given in value.args[1:] for each in _items(given)]
-            return all(self._has_one_use(each) and self._is_made(each) for each in items)
-        return all(each.literal is None or self._is_new(each) for each in definitions(value))
+            parts = list(value.args[1:])
+            for part in parts:
+                parts += [each for each in _items(part) if each not in parts]
+            items = (each for each in parts if not _items(each) and each.kind is not Kind.COLLECT)
+            return all(map(self._has_one_use, parts)) and all(map(self._is_made, items))
+        made = (each for each in definitions(value) if each.literal is not None)
+        return all(each.kind is Kind.CALL and self._is_new(each) for each in made)
 
     def _only_initialises(self, user: Op) -> bool:
         """Whether `self.layer.weight` goes no further than an initialiser."""
@@ -342,11 +381,17 @@ class Construction:
             for name in _BUILDING
             for f in classes.methods(each, name)
         ]
+        is_embedding = "torch.nn.Embedding" in classes.outside_bases(cls)
         for method in found:
+            if method.is_wrapped and not self._is_undecorated(method):
+                return None
             selves = [method.this, *_super_calls(method)] if method.this else []
             for user, used in (pair for each in selves for pair in uses(each)):
                 if user.kind is Kind.ATTRIBUTE:
-                    own = classes.methods(cls, user.name)
+                    own = [f for e in classes.lineage(cls) for f in classes.methods(e, user.name)]
+                    is_base = user.name == "__init__" and is_embedding
+                    if is_base and any(map(_may_bring_weight, user.calls())):
+                        return None
                     found += [each for each in own if each not in found]
                     is_known = own or user.name in _BUILDING or user.name.startswith("register_")
                     is_reached = any(user.calls()) or user.name in _REACHING
@@ -422,6 +467,11 @@ class Construction:
         return found.pop() if len(found) == 1 else None
 
 
+def _may_bring_weight(call: Op) -> bool:
+    """An embedding can be handed its weight, or be told to freeze it."""
+    return not all(name[0].isalpha() for name in call.keywords)
+
+
 def _super_calls(method: Function) -> list[Op]:
     return [call for op in method.body.named.get("super", ()) for call in op.calls()]
 
@@ -470,6 +520,9 @@ def _needs(store: Op, omitted: frozenset[Op]) -> bool:
 
 
 def _items(container: Op) -> list[Op]:
-    if container.kind is Kind.STORE_ITEM:
-        return [container.args[1]]
-    return list(container.inputs) if container.kind is Kind.COLLECT else [container]
+    """What its own function puts into a list or a dictionary."""
+    displays = [op for op in definitions(container) if op.kind is Kind.COLLECT]
+    if len(displays) != len(definitions(container)):
+        return []
+    stores = (user for op in displays for user, _ in uses(op) if user.kind is Kind.STORE_ITEM)
+    return [*(each for op in displays for each in op.inputs), *(op.stored for op in stores)]

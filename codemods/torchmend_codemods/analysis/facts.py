@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.construction import Construction
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.gradients import Gradients
+from torchmend_codemods.analysis.handlers import Handlers
 from torchmend_codemods.analysis.holders import Holders
 from torchmend_codemods.analysis.hooks import Hooks
 from torchmend_codemods.analysis.ir import Kind, Op
@@ -30,6 +31,7 @@ from torchmend_codemods.analysis.purity import Purity
 from torchmend_codemods.analysis.receivers import Receiver, Receivers
 from torchmend_codemods.analysis.scalars import Rank, Scalars
 from torchmend_codemods.analysis.sites import Form, Site
+from torchmend_codemods.analysis.temporaries import Temporaries
 from torchmend_codemods.analysis.views import Views
 from torchmend_codemods.edits import Span
 from torchmend_codemods.settings import Settings
@@ -53,8 +55,10 @@ class Analysis:
         self.dtypes = Agreement(program, places, "dtype")
         self.devices = Agreement(program, places, "device")
         self.layouts = Layouts(program, self.dtypes.sources)
-        self.holders = Holders(program, places, self.layouts, self.dtypes.sources)
+        self.temporaries = Temporaries(program)
+        self.holders = Holders(program, places, self.layouts, self.dtypes.sources, self.temporaries)
         self.construction = Construction(program)
+        self.handlers = Handlers(program)
         self.patches = Patches(program)
         self.lookalikes = Lookalikes(program)
         self.receivers = Receivers(program)

@@ -8,6 +8,12 @@ from enum import Enum
 from torchmend_codemods.analysis.project import Project
 
 
+def _spelled(module: str, name: str) -> str:
+    """A pattern for a function of one of torch's modules, however that is imported."""
+    imported = rf"{module} import (?:\([^)]*|[^\n(]*)\b{name}\b|{module} as (?P<{name}>\w+)"
+    return rf"{module}\.{name}\b|{imported}[\s\S]*\b(?P={name})\.{name}\b"
+
+
 class Feature(Enum):
     """Words that show the feature, and a pattern that counts in files with one of more words."""
 
@@ -112,10 +118,30 @@ class Feature(Enum):
     FORWARD_HOOKS = ("register_forward_hook",)
     CACHED_PARAMETRIZATIONS = ("", "cached", r"\.cached\(\)")
     PACKING = ("pack_padded_sequence pack_sequence PackedSequence",)
+    PACKED_BATCHES = ("", PACKING[0], r"collate")
+    LAZY_NAMES = ("", "Lazy", r"""["']Lazy["'{%]""")
+    # A tensor is told to require grad, or to forget its graph, after it was made.
+    FLAGS = ("requires_grad_ detach_", "requires_grad", r"\.requires_grad *=(?!=| *False)")
+    MODE_SWITCHES = ("", "set_grad_enabled", r"\n[ \t]*[\w.]*set_grad_enabled\(")
+    # A layer is handed its weights, or their dtype.
+    GIVEN_WEIGHTS = (
+        "_weight",
+        "from_pretrained dtype from_numpy",
+        r"Embedding\w*\.from_pretrained|nn\.(?!Parameter)[A-Z]\w+\((?:[^()]|\([^()]*\))*dtype *="
+        r"(?! *torch\.float(?:32)?\b)|\.data *= *torch\.from_numpy",
+    )
     FULL_GRAPHS = ("", "fullgraph export", r"fullgraph\s*=\s*(?!False)|torch\.export\.export\(")
-    COMPILING = ("_dynamo", "compile", r"torch\.compile\b|\.compile\(\)")
-    TRACING = ("trace_module", "trace onnx", r"jit\.trace\b|import trace\b|onnx\.export\b")
-    SCRIPTING = ("script_method ScriptModule", "script", r"jit\.script\b|import script\b")
+    COMPILING = (
+        "_dynamo",
+        "compile",
+        r"torch\.compile\b|\.compile\(\)|from torch import .*compile",
+    )
+    TRACING = (
+        "trace_module",
+        "trace onnx",
+        _spelled("jit", "trace") + "|" + _spelled("onnx", "export"),
+    )
+    SCRIPTING = ("script_method ScriptModule", "script", _spelled("jit", "script"))
     FX_QUANTIZATION = ("prepare_fx prepare_qat_fx prepare_pt2e prepare_qat_pt2e",)
     SYMBOLIC_TRACING = (
         f"symbolic_trace Tracer make_fx create_feature_extractor {FX_QUANTIZATION[0]}",

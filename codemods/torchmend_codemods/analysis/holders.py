@@ -23,14 +23,21 @@ from torchmend_codemods.analysis.values import TENSORS, TRAITS, Is, is_only
 _DEFEATING = (
     *(Feature.SHARED_STORAGE, Feature.MEMORY_FORMATS, Feature.OTHER_FLOATS, Feature.AUTOCAST),
     *(Feature.SPARSE, Feature.FORWARD_MODE, Feature.SYMBOLIC_TRACING, Feature.FUNCTION_TRANSFORMS),
-    Feature.COMPLEX,
+    *(Feature.COMPLEX, Feature.GIVEN_WEIGHTS),
 )
 
 
 class Holders:
-    def __init__(self, program: Program, places: Places, layouts: Layouts, dtypes: Sources) -> None:
+    def __init__(
+        self,
+        program: Program,
+        places: Places,
+        layouts: Layouts,
+        dtypes: Sources,
+        temporaries: Temporaries,
+    ) -> None:
         self._program, self._places, self._layouts, self._dtypes = program, places, layouts, dtypes
-        self._temporaries = Temporaries(program)
+        self._temporaries = temporaries
         self._escapes = Escapes(program, layouts, self._temporaries)
 
     def may_copy(self, store: Op) -> bool:

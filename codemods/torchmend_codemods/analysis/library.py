@@ -37,6 +37,7 @@ CHOOSING = words("next max min sum abs")
 PASSING = words("copy.copy copy.deepcopy typing.cast")
 JOINING = words("zip enumerate itertools.chain")
 ITERATING = COLLECTING | JOINING | CHOOSING - {"abs"}
+_UNPICKLING = words("pickle.load pickle.loads joblib.load dill.load cloudpickle.loads")
 _MAPPINGS = words("dict collections.OrderedDict")
 _PAIRING = words("zip enumerate items list sorted reversed filter")
 CONTAINER_METHODS = words("items values keys get pop setdefault copy popleft")
@@ -173,6 +174,8 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         return {Is.TEXT}
     if name in RECORDS or dotted.startswith(("pandas.", "PIL.", "sklearn.")):
         return {Is.RECORD}
+    if dotted in _UNPICKLING:
+        return {Is.UNKNOWN, Is.FOREIGN}
     if dotted in PASSING and given:
         return value(given[-1 if name == "cast" else 0])
     if dotted in COLLECTING:

@@ -15,13 +15,14 @@ from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions,
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.records import OF_COLLECTIONS, OF_TUPLES
-from torchmend_codemods.analysis.specials import specials
+from torchmend_codemods.analysis.specials import OPERATOR_METHODS, specials
 from torchmend_codemods.analysis.values import Is, classes_in, is_open, leaves
 
 _MIXED_IN = "Parameter), {"  # As in `type(name, (Mixin, nn.Parameter), {})`.
 _TESTS = ("isinstance", "is_tensor", "bool")
 # Masked, sparse and labelled arrays answer these otherwise than their `data` does.
-_OF_ARRAYS = (*OF_COLLECTIONS, "tolist", "item", "shape", "ndim")
+_OF_ARRAYS = {*OF_COLLECTIONS, "tolist", "item", "shape", "ndim", *torch_ops.REDUCTIONS}
+_OF_ARRAYS |= OPERATOR_METHODS | {f"__{name}__" for name in torch_ops.COMPARISONS}
 
 
 class Lookalikes:

@@ -11,6 +11,7 @@ _TENSOR = re.compile(
     r"|mask|scores|outputs|labels|preds?|embedding|embeds)\d*|(?:loss|param|grad|weight|tensor)_\w+"
     r"|(?:output|target|targets|label|inputs?|err[DG]\w*)"
 )
+_BATCH = re.compile(r"(?:.*_)?(?:input|output|target|label)s?")
 _TENSORS = re.compile(r"(?:.*_)?(?:param(?:eter)?|weight|biase|grad|tensor|buffer)s(?:_list)?")
 _ABOUT_TENSORS = re.compile(
     r"_(?:scaler?|size|names?|fn|func|type|groups?|ids?|idx|dim|shape|decay)$"
@@ -53,6 +54,10 @@ def suggests_tensor(name: str) -> bool:
 def suggests_tensors(name: str) -> bool:
     """Whether it is the name of a collection of them."""
     return bool(_TENSORS.fullmatch(name))
+
+
+def suggests_batch(name: str) -> bool:
+    return bool(_BATCH.fullmatch(name))
 
 
 def suggests_number(name: str) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 from itertools import takewhile
 
-from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.ir import Function, Kind, Op
+from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.features import Feature, Features
+from torchmend_codemods.analysis.ir import Function, Kind, Op, horizon
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.symbols import Symbols
@@ -20,8 +22,8 @@ _NO_KEYWORDS: dict[str, Op] = {}
 
 
 class Operations:
-    def __init__(self, project: Project, symbols: Symbols) -> None:
-        self._project, self._symbols = project, symbols
+    def __init__(self, project: Project, symbols: Symbols, features: Features) -> None:
+        self._project, self._symbols, self._features = project, symbols, features
 
     @memo
     def of_function(self, call: Op) -> Operation | None:
@@ -76,7 +78,34 @@ class Operations:
     def certain_mode(self, op: Op) -> str:
         """Like `grad_mode`, but empty where an unknown context manager further in may undo it."""
         inner = takewhile(lambda each: each and not self._mode(each), reversed(op.contexts))
-        return "" if any(map(self._may_enable, filter(None, inner))) else self.grad_mode(op)
+        if any(map(self._may_enable, filter(None, inner))) or not (mode := self.grad_mode(op)):
+            return ""
+        managers = [each for each in op.contexts if each and self._mode(each)]
+        if not managers and not self._is_decorated_directly(op.function):
+            return ""
+        return "" if self._may_be_switched(op, managers[-1].index if managers else 0) else mode
+
+    @memo
+    def _is_decorated_directly(self, function: Function) -> bool:
+        """Whether the body runs while the decorator's mode is on. A coroutine's runs later."""
+        inner = list(takewhile(lambda each: not self._mode(each), reversed(function.decorators)))
+        is_deferred = isinstance(function.node, ast.AsyncFunctionDef)
+        is_deferred = is_deferred or bool(inner and function.is_generator)
+        own = (each for each in inner if each.name not in ("staticmethod", "classmethod"))
+        return not is_deferred and not any(map(self._may_enable, own))
+
+    def _may_be_switched(self, op: Op, start: int) -> bool:
+        """Whether a call of the project's, since the mode was entered, may have set another."""
+        if not self._features.has(Feature.MODE_SWITCHES):
+            return False
+        calls = (
+            each for each in op.function.body.ops[start : horizon(op)] if each.kind is Kind.CALL
+        )
+        return any(self._may_switch(each) for each in calls)
+
+    def _may_switch(self, call: Op) -> bool:
+        is_listing = call.method in torch_ops.MODULE_METHODS | library.CONTAINER_METHODS
+        return not (self._symbols.callee(call) or self.as_method(call) or is_listing)
 
     def is_surely_off(self, op: Op) -> bool:
         return self.certain_mode(op) in _OFF

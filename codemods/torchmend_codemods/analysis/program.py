@@ -28,6 +28,7 @@ from torchmend_codemods.analysis.values import (
     Method,
     Value,
     classes_in,
+    is_only,
     is_open,
     kinds,
 )
@@ -40,7 +41,7 @@ class Program:
         self.symbols = Symbols(project)
         self.classes = Classes(project, self.symbols)
         self.records = Records(project, self.classes)
-        self.operations = Operations(project, self.symbols)
+        self.operations = Operations(project, self.symbols, self.features)
         parts = self.symbols, self.classes, self.records, self.features, self.operations
         self._local = local = Types(*parts)
         self._in_inference = Search(self._step_to_inference)
@@ -111,6 +112,13 @@ class Program:
             return self.operations.of_function(op)
         found = self.operations.as_method(op)
         return found if found and self.may_be_tensor(op.receiver) else None
+
+    def may_be_own_method(self, call: Op) -> bool:
+        """Whether what looks like a tensor's method may be one of the project's."""
+        if not call.method or self.symbols.callee(call) or not self.operation(call):
+            return False
+        is_tensor = is_only(self.local_value(call.receiver), TENSORS)
+        return not is_tensor and bool(self.classes.methods_named(call.method))
 
     def callbacks(self, registrations: Iterable[Op]) -> Iterator[Function]:
         """The project's functions that calls such as `register_hook(f)` are given."""

@@ -38,6 +38,7 @@ _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
 _MADE = re.compile(r"""(?:(?:, [\w.]+)* =|["'],) ([\w.]+)(\()?""")
 _FRAMEWORKS = torch_ops.words("chainer paddle mindspore mxnet jittor megengine oneflow tinygrad")
+_TAKING_BYTES = ("hashlib.", "hmac.", "zlib.", "base64.", "binascii.", "bytes", "memoryview")
 _MEMBERS = torch_ops.words(
     "grad requires_grad requires_grad_ is_cuda grad_fn is_leaf is_sparse numel nelement backward "
     "detach contiguous data_ptr element_size register_hook new_zeros new_empty type_as view_as "
@@ -70,7 +71,7 @@ class Receivers:
         if program.symbols.dotted(op) or is_option:
             return Receiver.OTHER
         root_name = names.name_of(root) if isinstance(root, Op) else ""
-        if any(map(_is_keyed, op.users)):
+        if any(self._is_no_tensor(each) for each in op.users if each.name == "data"):
             return Receiver.OTHER
         value = program.value(op)
         if is_open(value):
@@ -82,10 +83,12 @@ class Receivers:
                     return Receiver.UNKNOWN
                 value |= self._records_stored_as(member.name)
             value |= self._records_put_for_parameters
-        if self._may_be_packed_in_hook(op):
+        is_batch = is_open(value) and names.suggests_batch(steps[0])
+        is_batch = is_batch and program.features.has(Feature.PACKED_BATCHES)
+        if is_batch or self._may_be_packed_in_hook(op):
             value |= {Is.PACKED}
         has_tensors = not value.isdisjoint(TENSORS)
-        if self._has_own_data(value):
+        if self._has_own_data(value) or self._is_used_as_record(op):
             return Receiver.MIXED if has_tensors else Receiver.OTHER
         if self._is_for_other_framework(op.function.module):
             return Receiver.UNKNOWN if has_tensors or is_open(value) else Receiver.OTHER
@@ -98,6 +101,40 @@ class Receivers:
         is_named = is_named or names.suggests_tensor(names.name_of(op))
         is_named = is_named and bool(program.project.mentioning("torch")) and not self._is_alien(op)
         return Receiver.TENSOR if is_named or self._is_used_as_tensor(op) else Receiver.UNKNOWN
+
+    def _is_no_tensor(self, data: Op) -> bool:
+        """Whether `x.data` is used as no tensor can be: with a string for an index, or as bytes."""
+        callee = self._program.symbols.callee
+        for user in data.users:
+            if user.kind in (Kind.ITEM, Kind.STORE_ITEM):
+                if user.args[0] is data and type(user.args[-1].literal) is str:
+                    return True
+            elif user.kind is Kind.CALL:
+                made = definitions(user.receiver) if user.method == "update" else [user]
+                if any(callee(each).startswith(_TAKING_BYTES) for each in made):
+                    return True
+        return False
+
+    def _is_used_as_record(self, op: Op) -> bool:
+        """Whether its function reads a member of it that a record has, and that no tensor gets."""
+        program = self._program
+        if op.kind is Kind.NARROW and op.args[1:]:  # A test has told the two apart.
+            return False
+        for member in self._own_members(op.function).get(key(op), ()):
+            is_masked = member == "mask" and program.features.has(Feature.INDEXED_RECORDS)
+            if (is_masked or program.records.have(member)) and not self._is_stored(member, False):
+                return True
+        return False
+
+    @memo
+    def _own_members(self, function: Function) -> dict[Key, set[str]]:
+        """By object, the members that are read and that are not torch's."""
+        found: dict[Key, set[str]] = {}
+        for name, ops in function.body.named.items():
+            for op in ops if name and not _is_torchs(name) else ():
+                if op.kind is Kind.ATTRIBUTE and op.args[0].name != "data":
+                    found.setdefault(key(op.args[0]), set()).add(name)
+        return found
 
     @memo
     def _is_for_other_framework(self, file: Module) -> bool:
@@ -119,16 +156,14 @@ class Receivers:
         if is_built and whole is not identity(op):
             return True
         members = (user for user, _ in uses(op) if user.kind is Kind.ATTRIBUTE)
-        return not all(self._is_known(member.name) for member in members)
+        return not all(_is_torchs(m.name) or self._is_stored(m.name, True) for m in members)
 
     @memo
-    def _is_known(self, member: str) -> bool:
-        """Whether tensors have the attribute, or the project may put it on one."""
-        if member in _ATTRIBUTES or member in torch_ops.TABLE or member[0] in "_*":
-            return True
-        files = self._program.project.mentioning(member)
-        store = re.compile(rf"""\.{member}\s*=(?!=)|attr\([^,]+,\s*["']{member}["']""")
-        return any(store.search(file.text) for file in files)
+    def _is_stored(self, member: str, counts_self: bool) -> bool:
+        """Whether the project may put such an attribute on a tensor."""
+        owner = "" if counts_self else rf"(?<!self\.{member})"
+        store = re.compile(rf"""\.{member}{owner}\s*=(?!=)|attr\([^,]+,\s*["']{member}["']""")
+        return any(store.search(file.text) for file in self._program.project.mentioning(member))
 
     def _has_own_data(self, value: Value) -> bool:
         classes = self._program.classes
@@ -259,11 +294,8 @@ class Receivers:
         return found
 
 
-def _is_keyed(member: Op) -> bool:
-    """Whether it is the `x.data` of `x.data["key"]`, which no tensor takes."""
-    items = (user for user in member.users if user.kind in (Kind.ITEM, Kind.STORE_ITEM))
-    indices = (user.args[-1] for user in items if user.args[0] is member)
-    return member.name == "data" and any(type(each.literal) is str for each in indices)
+def _is_torchs(member: str) -> bool:
+    return member in _ATTRIBUTES or member in torch_ops.TABLE or member[0] in "_*"
 
 
 _FROM_DATA = ("Tensor", "as_tensor", "from_numpy", "cat", "stack")

@@ -41,8 +41,10 @@ class Scalars:
         self.ranks = self._solver.ask
 
     def _find(self, op: Op) -> Iterable[Rank]:
-        if is_only(self._program.local_value(op), NUMBER) or self._is_option(op):
+        if self._is_option(op):
             return ()
+        if is_only(self._program.local_value(op), NUMBER):
+            return [Rank.UNKNOWN] * self._may_become_tensor(op)
         if any(user.name in torch_ops.RESHAPES for user in op.users):
             return [Rank.UNKNOWN]
         return [*self._as_made(op), *[Rank.UNKNOWN] * self._is_doubtful(op)]
@@ -50,12 +52,11 @@ class Scalars:
     def _is_doubtful(self, op: Op) -> bool:
         """Whether it may be something else than the code around it shows."""
         program = self._program
-        if op.method and program.operation(op) and not program.symbols.callee(op):
-            is_tensor = is_only(program.local_value(op.receiver), TENSORS)
-            if not is_tensor and program.classes.methods_named(op.method):
-                return True
         is_changed = self._may_be_reshaped(op) or self._patches.may_intercept(op)
-        return is_changed or program.may_be_exchanged(op)
+        return is_changed or program.may_be_own_method(op) or program.may_be_exchanged(op)
+
+    def _may_become_tensor(self, number: Op) -> bool:
+        return number.kind is Kind.ATTRIBUTE and self._program.may_be_exchanged(number)
 
     def _as_made(self, op: Op) -> Iterable[Rank]:
         program, kind = self._program, op.kind
@@ -127,7 +128,9 @@ class Scalars:
     def _computed(self, operation: Operation) -> Iterable[Rank]:
         name = operation.plain_name
         if name.endswith(_LOSSES):
-            return [_by_reduction(operation.keywords)]
+            has_more = any(isinstance(op.literal, (str, bool)) for op in operation.operands)
+            has_more = has_more or len(operation.operands) > 3
+            return [Rank.UNKNOWN if has_more else _by_reduction(operation.keywords)]
         if name in torch_ops.REDUCTIONS and (len(operation.inputs) == 1 or name == "dot"):
             return [Rank.SCALAR]
         if name in _KEEPING or name in torch_ops.LIKE or name == "clone":
@@ -144,7 +147,11 @@ class Scalars:
         return [Rank.HIGHER if is_made or name in _WITH_DIMENSIONS else Rank.UNKNOWN]
 
     def _broadcast(self, operands: Iterable[Op]) -> set[Rank]:
-        found = [self.ranks(op) for op in operands if not is_only(self._program.known(op), NUMBER)]
+        found = [
+            self.ranks(op)
+            for op in operands
+            if not is_only(self._program.known(op), NUMBER) or self._may_become_tensor(op)
+        ]
         ranks = {Rank.HIGHER} if any(Rank.HIGHER in each for each in found) else set()
         if all(each != {Rank.HIGHER} for each in found):
             ranks |= {rank for each in found for rank in each}

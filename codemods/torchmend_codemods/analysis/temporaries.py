@@ -77,7 +77,12 @@ class Temporaries:
         if op.kind is Kind.STORE_ATTRIBUTE:
             return op.name == "data"
         if op.kind is not Kind.CALL:
-            return op.kind is Kind.YIELD or op.name == "await"
+            is_managed = op.kind in (Kind.ENTER, Kind.EXIT)
+            is_managed = is_managed and not self._program.symbols.callee(op.args[0]).startswith(
+                "torch."
+            )
+            is_paused = op.kind is Kind.YIELD or op.name == "await"
+            return is_managed or is_paused or bool(self._program.callees(op))
         if callees := self.callees(op):
             return not all(self._runs_quietly(each.function) for each in callees)
         is_plain = self._program.symbols.callee(op).startswith(("math.", "numpy."))

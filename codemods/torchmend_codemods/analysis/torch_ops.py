@@ -42,6 +42,14 @@ FLAG_SETTERS = words("requires_grad_ detach_ retain_grad register_hook")
 # They refuse a tensor that requires grad, even with autograd off.
 FOR_DETACHED = words("apply_ map_ map2_ numpy")
 _NO_WRITES = FLAG_SETTERS | words("share_memory_ record_stream")
+# Where the functions of activations take their `inplace`.
+_FLAG_POSITIONS = {
+    **dict.fromkeys(("relu", "relu6", "selu", "silu", "mish", "hardswish", "hardsigmoid"), 1),
+    **dict.fromkeys(("elu", "celu", "leaky_relu"), 2),
+    "hardtanh": 3,
+    "threshold": 3,
+    "rrelu": 4,
+}
 _ALIASING_ALL = ("einsum", "broadcast_tensors", "meshgrid", "atleast", "module_load")
 AUTOGRAD_STATE = words("requires_grad grad grad_fn is_leaf volatile retains_grad _grad _version")
 # What says the same of `x` and of `x.data`, and holds no alias.
@@ -155,19 +163,24 @@ class Operation(NamedTuple):
 
     @property
     def writes(self) -> bool:
-        """Whether it changes its subject, in a way that autograd's version counter sees."""
+        """Whether it may change its subject, in a way that autograd's version counter sees."""
+        flag = self._in_place_flag
+        return self.surely_writes or bool(flag and flag.literal)
+
+    @property
+    def surely_writes(self) -> bool:
         if self.name in _NO_WRITES or self.letters == COLLECTIVE:
             return False
         is_named = self.name.endswith("_") or self.name == "module_load"
         if "w" in self.letters and (is_named or self.letters == INITIALISER):
             return True
-        if self.name.startswith("embedding"):
-            return False
-        is_optional = "w" in self.letters or "dropout" in self.name
-        first_flag = 3 if "dropout" in self.name else 1
-        flags = [self.keywords.get("inplace"), *self.operands[first_flag:][-1:]]
-        given = [flag.literal for flag in flags if flag and type(flag.literal) is not float]
-        return is_optional and self.letters != UNKNOWN_FUNCTION and any(given)
+        return bool((flag := self._in_place_flag) and flag.literal is True)
+
+    @property
+    def _in_place_flag(self) -> Op | None:
+        at = 3 if "dropout" in self.name else _FLAG_POSITIONS.get(self.name)
+        given = self.operands[at : at + 1] if at else ()
+        return given[0] if given else self.keywords.get("inplace")
 
     @property
     def written(self) -> list[Op]:

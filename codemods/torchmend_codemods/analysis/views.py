@@ -43,10 +43,14 @@ _OWNING = torch_ops.REDUCTIONS | torch_ops.words("clone cat stack mm bmm softmax
 _HOLDING = (Kind.COLLECT, Kind.DEFINE)
 _IGNORING_VIEWS = torch_ops.METADATA | {"data", "detach"}
 _COLLECTING = library.COLLECTING | library.JOINING
-_VIEWED_WEIGHT = re.compile(
-    r"(?:\.weight|\.bias|(?<=[ \[(])p|(?<=[ \[(])param)(?:\[[^]\n]*:|\.m?T\b"
+_VIEWING = (
+    r"(?:\[[^]\n]*:|\.m?T\b"
     r"|\.(?:t|transpose|permute|view|reshape|narrow|flatten|chunk|split|unbind)\()"
 )
+# Each starts with a literal, which `re` finds many times as fast as one of several.
+_VIEWED_WEIGHTS = [
+    re.compile(name + _VIEWING) for name in (r"\.weight", r"\.bias", r"p(?<=[ \[(]p)(?:aram)?")
+]
 _STORING = re.compile(r"(?:(?:\.\w+|\]) *= *(?:\[|\{\w+: )?|\.\w+\.append\()[\w.\[\]]*\Z")
 # A function, a place that its callers know too, and whether that gets another storage.
 _Written = tuple[Function, Place, bool]
@@ -83,15 +87,18 @@ class Views:
             return whole_tensor
         if not operation and op.kind is Kind.CALL:
             return self._base_of_call(op)
-        if not operation or not operation.aliased or "d" not in operation.letters:
-            return None
-        if (
-            operation.name in _NO_VIEWS
-            or operation.name.endswith("_")
-            or "dropout" in operation.name
-        ):
+        if not operation or "d" not in operation.letters or self._itself(op):
             return None
         return next(filter(self._gradients.is_tracked, operation.aliased), None)
+
+    def _itself(self, op: Op) -> tuple[Op, ...]:
+        """What it may give back as it is, be that a view or not."""
+        operation = self._program.operation(op)
+        if not operation or "d" not in operation.letters:
+            return ()
+        name = operation.name
+        is_same = name in _NO_VIEWS or name.endswith("_") or "dropout" in name
+        return operation.aliased if is_same else ()
 
     def _callees(self, call: Op) -> list[Call]:
         """Also the method of an object that was handed in, where the function has a site."""
@@ -123,9 +130,15 @@ class Views:
         return min(returned, key=position, default=None)
 
     def _find_returned(self, function: Function) -> Iterator[Op]:
-        """The views of a parameter that it returns."""
+        """The views that it returns, of a parameter or of a leaf that its callers know."""
         for result in function.results:
-            yield from filter(self._is_of_parameter, self._views_in(result))
+            for view in self._views_in(result):
+                if self._is_of_parameter(view) or self._is_of_given_leaf(view):
+                    yield view
+
+    def _is_of_given_leaf(self, view: Op) -> bool:
+        given = (op for op in self._bases(view) if op.kind in (Kind.PARAMETER, Kind.ATTRIBUTE))
+        return any(map(self._gradients.is_leaf, given))
 
     def _is_of_parameter(self, view: Op) -> bool:
         is_part = view.kind in (Kind.UNPACK, Kind.ELEMENT)
@@ -158,7 +171,8 @@ class Views:
         for op in found:
             if base := self._base(op):
                 yield op
-                found += [each for each in definitions(base) if each not in found]
+            for source in (base,) if base else self._itself(op):
+                found += [each for each in definitions(source) if each not in found]
 
     def computed_as_view(self, target: Op) -> Op | None:
         """What may have given it as a view of its own result, as `einsum` and `Linear` do."""
@@ -257,7 +271,8 @@ class Views:
             is_container = is_container or program.symbols.callee(op) in _COLLECTING
             is_container = is_container or self._builds_object(op)
             parts = (op.stored,) if op.kind is Kind.STORE_ITEM else op.inputs * is_container
-            found += [each for each in parts if each not in found]
+            same = (each for source in self._itself(op) for each in definitions(source))
+            found += [each for each in dict.fromkeys((*parts, *same)) if each not in found]
         return [op for op in found if self._base(op)]
 
     def _builds_object(self, op: Op) -> bool:
@@ -307,7 +322,7 @@ class Views:
         for file in dict.fromkeys(
             file for word in words for file in program.project.mentioning(word)
         ):
-            ends = [m.start() for m in _VIEWED_WEIGHT.finditer(file.text)]
+            ends = [m.start() for each in _VIEWED_WEIGHTS for m in each.finditer(file.text)]
             stored = (at for at in ends if _STORING.search(file.text, max(at - 120, 0), at))
             for function in file.functions_at(stored):
                 views = filter(self._is_of_parameter, self._stored_views(function))

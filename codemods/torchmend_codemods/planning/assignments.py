@@ -10,6 +10,7 @@ from torchmend_codemods.analysis.agreement import Verdict
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.handlers import is_caught
 from torchmend_codemods.analysis.ir import Kind, Op, identity, is_sliced, key
 from torchmend_codemods.analysis.places import in_order
 from torchmend_codemods.analysis.sites import Form, Site
@@ -28,7 +29,9 @@ _RESOLVING = torch_ops.FACTORIES | torch_ops.LIKE | torch_ops.NEW | {"clone", "c
 _MAYBE_COPIES = (
     torch_ops.MOVES | frozenset(torch_ops.CASTS) | torch_ops.words("to type type_as detach")
 )
-_ONLY_ON_ALIASES = torch_ops.RESHAPES | torch_ops.FOR_DETACHED | _MAYBE_COPIES
+_ONLY_ON_ALIASES = (
+    torch_ops.RESHAPES | torch_ops.FOR_DETACHED | torch_ops.FLAG_SETTERS | _MAYBE_COPIES
+)
 
 
 def can_write_directly(facts: Facts, site: Site) -> bool:
@@ -44,11 +47,9 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     if is_indexed and site.top.kind is not Kind.CALL:
         if facts.analysis.lookalikes.may_take_index(site.receiver, site.steps[0].args[-1]):
             return False
-    if any(map(facts.analysis.patches.may_intercept, site.steps)) or obstacles.catches_none(
-        facts, site
-    ):
+    if any(map(facts.analysis.patches.may_intercept, site.steps)):
         return False
-    if facts.analysis.lookalikes.tell_apart(site.op):
+    if facts.analysis.lookalikes.tell_apart(site.op) or facts.analysis.handlers.catch_none(site.op):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
     if any(_may_resize_out(facts, each) or each.name in _ONLY_ON_ALIASES for each in operations):
@@ -279,7 +280,7 @@ def _against_layout(facts: Facts, site: Site) -> Obstacle | None:
                 return Obstacle(Cause.CAST, f"{name} is pointed at a copy that is kept elsewhere")
             cause = Cause.DTYPE if axis.axis == "dtype" else Cause.DEVICE
             detail = f"the code does not show that the value has the {axis.axis} of {name}"
-            if obstacles.is_caught(site.op, "RuntimeError", "Exception"):
+            if is_caught(site.op, "RuntimeError", "Exception"):
                 return Obstacle(cause, f"{detail}, and would catch what set_ raises", True)
             return Obstacle(cause, detail)
     return None

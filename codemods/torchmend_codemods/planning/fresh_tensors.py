@@ -69,7 +69,8 @@ def _sources(facts: Facts, part: _Part, as_leaf: bool) -> list[_Part] | None:
         return [_Part(each, False) for each in op.args] if is_arithmetic else None
     name, flag = operation.name, op.keywords.get("requires_grad")
     if (
-        "t" not in operation.letters
+        (program.may_be_own_method(op) and name not in _DETACHING)
+        or "t" not in operation.letters
         or operation.letters == torch_ops.UNKNOWN_FUNCTION
         or name in ("Parameter", "Buffer", "requires_grad_")
         or (flag and flag.literal is not False)
@@ -118,7 +119,7 @@ def _is_private(facts: Facts, op: Op, taker: Op, own: set[Op]) -> bool:
             return False  # In the next round of a loop, or further down.
         if user in own or (user.kind is Kind.ATTRIBUTE and user.name in torch_ops.METADATA):
             continue
-        operation = program.operation(user)
+        operation = facts.analysis.temporaries.operation(user, used)
         if operation is None:
             if program.symbols.callee(user) not in ("len", "print"):
                 return False

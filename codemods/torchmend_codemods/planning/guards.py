@@ -231,6 +231,9 @@ class Guards:
         made, program = self._fill.allocation, self._facts.program
         if not made.is_clone or not made.shaped_like:
             return False
+        run = self._loops.orders.run(self._fill)
+        if self._fill.reads and self._fill.writes == self._fill.looped and run and run.start:
+            return False  # Its first row stays in the list.
         source = self._loops.sizes.resolve(made.shaped_like).op
         is_parameter = Is.PARAMETER in program.local_value(source)
         return is_parameter or self._facts.analysis.gradients.is_tracked(source)

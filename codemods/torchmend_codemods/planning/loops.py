@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis.facts import Facts
@@ -12,14 +13,17 @@ from torchmend_codemods.analysis.loops.aliases import Does
 from torchmend_codemods.analysis.loops.allocations import is_integer
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, Write, is_tensor
 from torchmend_codemods.analysis.loops.order import jumps
+from torchmend_codemods.analysis.values import Layer, leaves
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Stack
 from torchmend_codemods.findings import Fix, Safety
 from torchmend_codemods.planning import stacks
+from torchmend_codemods.planning.guards import Guards
 from torchmend_codemods.planning.stacks import Form, Plan
 from torchmend_codemods.planning.wording import place, quote
 
 _PICKING = (Kind.ITEM, Kind.ELEMENT)
+_RANDOM = re.compile(r"rand\w*_like|[dD]ropout|bernoulli|normal_?$|uniform_|gumbel")
 _NAMESPACES = ("locals", "vars", "globals")
 _BARE = (
     "each value has its slot's shape, dtype and device and is not changed later, and the loop runs"
@@ -77,9 +81,34 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         if user := _needs_own_gradient(facts, fill, write):
             detail = f"{place(user)} may change, view or keep a gradient that `stack` would share"
             return Obstacle(Cause.SHARED_GRADIENT, detail)
+    if fill.reads and _draws_by_strides(facts, fill):
+        detail = f"random numbers fall in the order of a slot's strides, and {name} may be permuted"
+        return Obstacle(Cause.SLOT_ALIAS, detail)
     if loops.evidence.is_traced(fill.function):
         return Obstacle(Cause.TRACED_LOOP, "`jit.trace` would fix the number of slots")
     return None
+
+
+def _draws_by_strides(facts: Facts, fill: Fill) -> bool:
+    program, helpers = facts.program, facts.analysis.loops.sizes.helpers(fill.ops)
+    calls = (
+        op
+        for op in (*fill.ops, *(op for f in helpers for op in f.body.ops))
+        if op.kind is Kind.CALL
+    )
+    called = (op.args[0] for op in calls)
+    spelled = (
+        name
+        for op in called
+        for name in (
+            op.name,
+            *(a.name for a in leaves(program.local_value(op)) if isinstance(a, Layer)),
+        )
+    )
+    if not any(map(_RANDOM.search, spelled)):
+        return False
+    guards = Guards(facts, fill)
+    return guards.permutes and guards.keeps_placeholder_layout and len(guards.slot_axes or "..") > 1
 
 
 def _needs_own_gradient(facts: Facts, fill: Fill, write: Write) -> Op | None:
@@ -101,7 +130,7 @@ def _may_drop_a_graph(facts: Facts, fill: Fill) -> bool:
     loops, orders = facts.analysis.loops, facts.analysis.loops.orders
     is_stored_once = orders.of(fill) or (orders.run(fill) and not fill.reads)
     keeps_all = is_stored_once or orders.has_distinct_slots(fill)
-    if (keeps_all and not _has_other_outlet(facts, fill)) or _saves_slot(facts, fill):
+    if keeps_all and not _has_other_outlet(facts, fill):
         return False
     feeders = {loops.evidence.feeders(fill, write.value) for write in fill.writes}
     return None in feeders or len(feeders) > 1

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Op, outward
+from torchmend_codemods.analysis.ir import Function, Op
 from torchmend_codemods.analysis.liveness import Conflict, Why
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import Is
@@ -75,7 +75,8 @@ def may_run_in(facts: Facts, function: Function, *wanted: Context) -> bool:
 def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
     """What tells `x.data` from both `x` and `x.detach()`."""
     value, name = facts.program.value(site.receiver), quote(facts.source, site.node.value)
-    if Is.LAZY in value:
+    is_made_by_name = Is.PARAMETER in value and facts.program.features.has(Feature.LAZY_NAMES)
+    if Is.LAZY in value or is_made_by_name:
         return Obstacle(Cause.SPECIAL_TENSOR, f"{name} may be a lazy layer's parameter")
     if Is.SUBCLASS in value:
         return Obstacle(
@@ -92,24 +93,16 @@ def of_receiver(facts: Facts, site: Site) -> Obstacle | None:
     return None
 
 
-def catches_none(facts: Facts, site: Site) -> bool:
-    """Whether the code counts on `None.data` to raise an `AttributeError`, as `detach` does."""
-    guarded = [site.op]
-    if site.receiver.name in ("grad", "bias"):
-        guarded += [call.op for call in facts.program.graph.callers(site.op.function, False).calls]
-    return any(
-        is_caught(op, "AttributeError")
-        or (op.contexts and op.function.module.has("suppress(AttributeError"))
-        for op in guarded
-    )
-
-
-def is_caught(op: Op, *errors: str) -> bool:
-    """Whether a `try` around it names one of the errors. A bare `except` names "Exception"."""
-    around = outward(op.function, op.statement)
-    handlers = (each for statement in around for each in getattr(statement, "handlers", ()))
-    named = (ast.unparse(each.type) if each.type else "Exception" for each in handlers)
-    return any(error in text for text in named for error in errors)
+def of_transforms(facts: Facts, site: Site) -> Obstacle | None:
+    """What takes `.data` for a constant, and would follow its rewrite."""
+    name = quote(facts.source, site.node)
+    if runs_under(facts, site, Context.TRACED):
+        return Obstacle(
+            Cause.TRANSFORMED, f"torch.jit.trace would freeze {name}, but not its rewrite"
+        )
+    if runs_under(facts, site, Context.FUNCTIONAL):
+        return Obstacle(Cause.TRANSFORMED, f"an outer differentiation may pass through {name}")
+    return None
 
 
 def _is_shown_verbatim(facts: Facts, site: Site) -> bool:

@@ -7,7 +7,6 @@ import re
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import names, torch_ops
-from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS
@@ -66,11 +65,10 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
         if (
             in_block
             and not is_altered
-            and not obstacles.catches_none(facts, site)
-            and not _may_be_told_apart(facts, site)
             and _is_only_computed_with(facts, site.op)
             and not _meets_autocast(facts, site)
             and not _picks_kernel(facts, site)
+            and not _may_be_told_apart(facts, site)
         ):
             own = [obstacles.of_receiver(facts, site)]
             own += [obstacles.of_write(facts, site)] if site.form is Form.WRITE else []
@@ -83,10 +81,12 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
 
 
 def _may_be_told_apart(facts: Facts, site: Site) -> bool:
-    """Whether the next step may run code of the project on `x`, but not on `x.data`."""
+    """Whether the next step may run other code of the project on `x` than on `x.data`."""
     analysis, user = facts.analysis, only_user(site.op)
-    return analysis.lookalikes.tell_apart(site.op) or bool(
-        user and analysis.patches.may_intercept(user)
+    return (
+        analysis.lookalikes.tell_apart(site.op)
+        or bool(user and analysis.patches.may_intercept(user))
+        or analysis.handlers.catch_none(site.op)
     )
 
 
@@ -163,17 +163,16 @@ def _meets_autocast(facts: Facts, site: Site) -> bool:
 
 def needs_no_alias(facts: Facts, site: Site) -> bool:
     """Whether the expression gives the same with `x` in place of `x.data`."""
-    program, user = facts.program, only_user(site.op)
-    if site.form is not Form.READ or (
-        obstacles.catches_none(facts, site) and not (user and user.method)
-    ):
+    user = only_user(site.op)
+    if site.form is not Form.READ:
         return False
     if site.receiver.method == "detach" or site.receiver.name == "data":
         return site.receiver not in site.op.function.body.variables
-    if user is None:
-        return False
-    if _may_be_told_apart(facts, site):
-        return False
+    return bool(user and _ignores_graph(facts, site, user) and not _may_be_told_apart(facts, site))
+
+
+def _ignores_graph(facts: Facts, site: Site, user: Op) -> bool:
+    program = facts.program
     if _tests_kind(facts, user):
         return True
     if user.kind is Kind.ATTRIBUTE:
@@ -294,17 +293,11 @@ def _outlasts_a_call(facts: Facts, saver: Op, stash: Op | None) -> bool:
 
 
 def _of_transforms(facts: Facts, site: Site, is_dropped: bool) -> Obstacle | None:
-    name, user = quote(facts.source, site.node), only_user(site.op)
+    user = only_user(site.op)
     if is_dropped and user and not _is_size(user):
         if (user.method or user.name) in torch_ops.METADATA:
             return None
-    if obstacles.runs_under(facts, site, Context.TRACED):
-        return Obstacle(
-            Cause.TRANSFORMED, f"torch.jit.trace would freeze {name}, but not its rewrite"
-        )
-    if obstacles.runs_under(facts, site, Context.FUNCTIONAL):
-        return Obstacle(Cause.TRANSFORMED, f"an outer differentiation may pass through {name}")
-    return None
+    return obstacles.of_transforms(facts, site)
 
 
 def _is_size(user: Op) -> bool:

@@ -16,6 +16,7 @@ from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import Target
 from torchmend_codemods.analysis.loops.fills import Fill, Slot
+from torchmend_codemods.analysis.values import TENSORS, Is
 from torchmend_codemods.edits import Replace
 
 _PURE_CALLS = torch_ops.words("len int float min max size dim numel device is_available")
@@ -168,6 +169,8 @@ class Spelling:
             op = op.users[0] if op.kind is Kind.ATTRIBUTE and len(op.users) == 1 else op
             size = self._sizes.of
             source = next((each for each in made.sizes if size(each) == size(op)), None)
+            if source and not self._facts.program.known(source).isdisjoint(TENSORS | {Is.ARRAY}):
+                raise Unspellable  # A size may be given as a tensor, and is read as a number.
         spelled = self.node(source) if source else None
         is_plain = isinstance(spelled, (ast.Name, ast.Attribute, ast.Constant, ast.Call))
         if not spelled or not is_plain or not self.is_stable(spelled):

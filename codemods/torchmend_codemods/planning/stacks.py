@@ -207,7 +207,10 @@ class _Writer:
             if not self._fill.reads:
                 return "", f"{name}.copy_({joined})"
             # The backward pass may need rows of the placeholder as they were.
-            return name, f"torch.empty_like({name}).copy_({joined})" if has_layout else joined
+            like = (
+                f"{name}.clone()" if guards.clones_tracked_tensor else f"torch.empty_like({name})"
+            )
+            return name, f"{like}.copy_({joined})"
         return name, joined + conversion
 
     def _stored(self) -> tuple[str, str]:

@@ -87,7 +87,7 @@ def _in_place(facts: Facts, head: Site) -> Plan | None:
     operations = [facts.program.operation(step) for step in written.steps] if written else []
     if not written or not _is_simple(head) or Is.SPARSE in facts.program.value(head.receiver):
         return None
-    if not all(each and each.writes and each.name not in torch_ops.RESHAPES for each in operations):
+    if not all(e and e.surely_writes and e.name not in torch_ops.RESHAPES for e in operations):
         return None
     is_initialiser = all(each and each.letters == torch_ops.INITIALISER for each in operations)
     is_direct = assignments.can_write_directly(facts, written)

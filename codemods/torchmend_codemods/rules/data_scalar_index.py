@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis.facts import Facts
+from torchmend_codemods.analysis.handlers import is_caught
 from torchmend_codemods.analysis.ir import Kind, Op
 from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, first_item, only_user
@@ -34,6 +35,8 @@ def find(facts: Facts) -> Iterator[Finding]:
 
 
 def _doubt(facts: Facts, site: Site, tensor: Op, node: ast.expr) -> Obstacle | None:
+    if is_caught(site.op, "IndexError", "Exception"):
+        return Obstacle(Cause.MAYBE_SCALAR, "the code catches that, and may work as it is")
     if facts.analysis.scalars.ranks(tensor) == {Rank.SCALAR}:
         return None
     if tensor is site.receiver and (seen := facts.observed(site)) and seen.is_scalar:

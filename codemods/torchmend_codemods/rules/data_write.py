@@ -27,6 +27,7 @@ def find(facts: Facts) -> Iterator[Finding]:
         is_off = bool(guard) or facts.program.operations.is_surely_off(site.op)
         plan = reads.operands(facts, site, is_direct and is_off)
         found = [obstacles.of_receiver(facts, site), obstacles.of_write(facts, site)]
+        found.append(obstacles.of_transforms(facts, site))
         if site.top.users and not site.is_point_of_statement:
             found.append(obstacles.of_alias(facts, site))
         found.append(_not_in_place(facts, site) if _is_augmented(site) else None)
@@ -69,13 +70,15 @@ def _not_in_place(facts: Facts, site: Site) -> Obstacle | None:
     """Why `x.data += operand` may rebind the storage after all."""
     assert isinstance(site.statement, ast.AugAssign)
     operand = quote(facts.source, site.statement.value)
-    if Is.ARRAY in facts.program.value(site.top.args[1]):
+    program = facts.program
+    given = program.value(site.top.args[1])
+    is_loaded = {Is.UNKNOWN, Is.FOREIGN} <= given and program.project.mentioning("numpy")
+    if Is.ARRAY in given or (is_loaded and program.project.mentioning("pickle")):
         return Obstacle(
             Cause.NO_EQUIVALENT, f"the operator is not in place if {operand} is an array"
         )
     if _may_reflect(facts, site.top):
         return Obstacle(Cause.NO_EQUIVALENT, f"the operator may run a method of {operand}")
-    program = facts.program
     if Is.SPARSE in program.value(site.receiver) or program.may_be_inference_tensor(site.receiver):
         detail = "on a sparse or inference tensor, storing the result back matters"
         return Obstacle(Cause.SPECIAL_TENSOR, detail)
@@ -116,6 +119,7 @@ RULE = Rule(
                 p.add_(p.grad, alpha=-lr)
     """,
     held_back="""Where a graph may have saved the tensor: between a forward pass and its backward
-    pass, however many calls away, and in a forward pass or hook that computes with it.""",
+    pass, however many calls away, and in a forward pass or hook that computes with it. Also under
+    `torch.jit.trace`, which would record the write.""",
     find=find,
 )

@@ -10,6 +10,7 @@ from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.handlers import is_caught
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.sites import only_user
@@ -53,7 +54,7 @@ def _finding(facts: Facts, call: Op) -> Finding:
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it is not given just a tensor and its flags")
     elif facts.analysis.patches.may_intercept(call):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "the project may put its own wrapper in its place")
-    elif obstacles.is_caught(call, "TypeError", "RuntimeError"):
+    elif is_caught(call, "TypeError", "RuntimeError"):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "the code catches what it raises for no tensor")
     elif _is_subclass(facts, call):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns a subclass into a plain tensor")
@@ -153,12 +154,17 @@ def _is_read_off_a_module(facts: Facts, name: str) -> bool:
     return False
 
 
+def _is_needless(facts: Facts, call: Op) -> bool:
+    """Whether the tensor needs no `detach()`. A view does, if it is kept or may become a leaf."""
+    flag = call.keywords.get("requires_grad")
+    as_leaf = bool(flag and flag.literal is not False) or facts.program.features.has(Feature.FLAGS)
+    is_kept = any(user.kind is Kind.STORE_ATTRIBUTE for user in call.users)
+    return is_fresh(facts, call.args[1], call, as_leaf or is_kept)
+
+
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
     literal = getattr(flag, "value", ...) if flag else False
-    # A view refuses `detach_()`, and one that is kept may be written in another grad mode.
-    is_kept = any(user.kind is Kind.STORE_ATTRIBUTE for user in call.users)
-    as_leaf = literal is not False or is_kept or bool(facts.program.project.mentioning("detach_"))
-    template = "{0}" if is_fresh(facts, call.args[1], call, as_leaf) else "{0}.detach()"
+    template = "{0}" if _is_needless(facts, call) else "{0}.detach()"
     tensor, whole = facts.span(call.node.args[0]), facts.span(call.node)
     if literal is True:
         return Replace(whole, template + ".requires_grad_()", (tensor,))
@@ -215,7 +221,7 @@ def _is_idle(facts: Facts, call: Op, target: ast.expr, value: ast.expr) -> bool:
             return (
                 ast.dump(wrapper) == ast.dump(call.node.func)
                 and all(_has_no_effect(flag) for flag in flags)
-                and is_fresh(facts, own.args[1], own)
+                and _is_needless(facts, own)
             )
     return False
 

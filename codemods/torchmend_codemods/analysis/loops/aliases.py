@@ -46,6 +46,12 @@ class Does(Enum):
     WRITE = auto()  # Or anything else, such as storing it somewhere.
 
 
+def _adopted(operation: torch_ops.Operation) -> tuple[Op, ...]:
+    """What a legacy constructor may share its storage with. It copies a list."""
+    given = operation.adopted
+    return (given,) if given and given.kind not in (Kind.COLLECT, Kind.CONSTANT) else ()
+
+
 class Aliases:
     def __init__(self, program: Program, sizes: Sizes, effects: Effects) -> None:
         self._program, self._sizes, self._effects = program, sizes, effects
@@ -71,7 +77,7 @@ class Aliases:
             is_unusual = is_unusual or operation.name in _ALSO_WRITING or "**" in op.keywords
             if operation.written or operation.name.endswith("_") or is_unusual:
                 return Does.WRITE
-            return Does.ALIAS if operation.aliases else Does.READ
+            return Does.ALIAS if operation.aliases or _adopted(operation) else Does.READ
         if dotted in _LOOKING or dotted.startswith(("math.", *_DRAWING)):
             return Does.READ
         is_appended = op.method == "append" and not program.callees(op)
@@ -182,7 +188,7 @@ class Aliases:
         if does is Does.ALIAS:
             if op.kind is Kind.OPERATOR:
                 return list(op.args)
-            return list(operation.aliased if operation else op.inputs[1:])
+            return list(operation.aliased or _adopted(operation) if operation else op.inputs[1:])
         return [] if does is Does.READ else None
 
     def is_quiet(self, ops: Iterable[Op]) -> bool:

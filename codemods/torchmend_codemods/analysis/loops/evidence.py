@@ -120,7 +120,7 @@ class Evidence:
                 return False
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
-        return not program.mixes_floats
+        return not program.mixes_floats and not program.features.has(Feature.GIVEN_WEIGHTS)
 
     def _is_filled_elsewhere(self, op: Op) -> bool:
         """Whether it is a list or a dictionary to which other functions may add."""
@@ -231,11 +231,16 @@ class Evidence:
         counter = identity(fill.function.body.at[fill.looped[0].slot.indices[0]])
         for op in pending:
             is_field = op.kind is Kind.ATTRIBUTE and not program.operation(next(op.calls(), op))
+            if is_field and op.name == ANY:
+                return None
             if is_field or op.kind is Kind.FREE or op.index not in fill.region:
                 is_fed = op is not fill.made and self._gradients.is_tracked(op)
                 found |= {key(op)} if is_fed and not program.symbols.dotted(op) else set()
                 continue
             if op.kind is Kind.PHI and not isinstance(op.node, LOOPS):
+                return None
+            is_unseen = op.kind is Kind.CALL and not program.operation(op)
+            if is_unseen and not program.symbols.callee(op) and counter in map(identity, op.inputs):
                 return None
             if op.kind in (Kind.ITEM, Kind.ELEMENT) and op.name in ("", ANY) and not is_sliced(op):
                 if op is counter or is_only(passed(program, op), NUMBER):
