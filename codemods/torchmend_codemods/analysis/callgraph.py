@@ -65,7 +65,7 @@ _InContext = tuple[Function, frozenset[Context]]
 class CallGraph:
     def __init__(self, project: Project, symbols: Symbols, classes: Classes, types: Types) -> None:
         self._project, self.symbols, self.classes, self.types = project, symbols, classes, types
-        self._reflection = Reflection(project, symbols)
+        self.reflection = Reflection(project, symbols)
         self._reaching = Search(self._step_to_context)
         self._returned: Solver[Function, Op] = Solver(self._direct_calls)
 
@@ -238,7 +238,7 @@ class CallGraph:
 
     def _by_reflection(self, function: Function, search: Follower) -> None:
         """What nothing calls, and strings spell, is what any lookup by a string may find."""
-        reflection, name = self._reflection, function.name
+        reflection, name = self.reflection, function.name
         parts = ((name[:at], name[at + 1 :]) for at, letter in enumerate(name) if letter == "_")
         if not any(all(map(reflection.is_named, each)) for each in ((name,), *parts)):
             return
@@ -302,7 +302,7 @@ class CallGraph:
                 search.follow_instance(op, kind)
 
     def _by_name(self, cls: Function, name: str, search: Follower) -> None:
-        for prefix, op in self._reflection.computed_names:
+        for prefix, op in self.reflection.computed_names:
             if name.startswith(prefix):
                 search.follow(op, op.args[0], True)
         is_property = search.function.has_decorator("property", "cached_property", "setter")

@@ -22,7 +22,8 @@ _ON_CLASS = re.compile(r"\b([A-Z][a-z]\w+)\.$")
 _ON_VARIABLE = re.compile(r"[ \t]class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
 # Any decorator may make a property of a method that takes only `self`.
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
-_PROPERTY_CALL = re.compile(r" = [\w.]*property\(")
+# And in the body of a class, any call may make one.
+_MADE = re.compile(r" = [\w.]+\(")
 _DECORATED = re.compile(r"@[^\n]*\s*\Z")
 
 
@@ -267,9 +268,22 @@ class Classes:
             bare = (at for at in defined if _ONLY_SELF.match(text, at + len(name)))
             offsets = [at for at in bare if _DECORATED.search(text, max(at - 160, 0), at - 4)]
             found += [op.function for op in file.named(name, offsets) if op.kind is Kind.DEFINE]
-            made = (at for at in file.offsets(name) if _PROPERTY_CALL.match(text, at + len(name)))
-            found += [each for each in file.functions_at(made) if name in each.body.bindings]
+            made = (at for at in file.offsets(name) if _MADE.match(text, at + len(name)))
+            members = (at for at in made if _starts_member(text, at))
+            found += [each for each in file.functions_at(members) if name in each.body.bindings]
         return [each for each in found if each.is_class]
+
+
+def _starts_member(text: str, at: int) -> bool:
+    """Whether a statement starts there, and the nearest line further left is that of a class."""
+    start = text.rfind("\n", 0, at) + 1
+    indent = text[start:at]
+    while start and indent.isspace():
+        start = text.rfind("\n", 0, start - 1) + 1
+        head = text[start : start + len(indent) + 6].partition("\n")[0]
+        if not head.startswith(indent) and head.lstrip()[:1].isalpha():
+            return head.lstrip().startswith("class ")
+    return False
 
 
 def _spelled_owner(file: Module, at: int) -> str | None:

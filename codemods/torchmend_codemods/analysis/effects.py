@@ -35,7 +35,9 @@ from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import Inside, Instance, Is, Layer, Value, is_open, leaves
 
 _PRODUCTS = torch_ops.words("mul matmul mm bmm mv dot")
-_RUNNING_MODULES = torch_ops.words("functional_call checkpoint checkpoint_sequential data_parallel")
+_RUNNING_MODULES = torch_ops.words(
+    "functional_call checkpoint checkpoint_sequential data_parallel starmap"
+)
 _NO_FORWARD = (
     torch_ops.MODULE_METHODS
     | library.CONTAINER_METHODS
@@ -233,7 +235,7 @@ class Effects:
             return  # It builds another object of that class.
         value = program.local_value(callee)
         is_layer = any(isinstance(atom, (Layer, Instance)) for atom in value)
-        is_builtin = dotted and "." not in dotted and dotted != "map"
+        is_builtin = dotted and "." not in dotted
         if (call.method in _NO_FORWARD and not is_layer) or is_builtin:
             return
         is_explicit = name == "forward"  # As in `nn.Linear.forward(self, x)`.

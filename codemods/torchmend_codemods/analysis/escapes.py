@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
+from torchmend_codemods.analysis.calls import is_spread
 from torchmend_codemods.analysis.ir import (
     ANY,
     Function,
@@ -97,9 +98,7 @@ class Escapes:
         if named.count(".") > named.startswith("torch.") and _is_handed_on(op):
             dotted = named
         is_known = dotted in _KNOWN or _builds(dotted)
-        # A loss keeps the very tensor that it is given as its `weight`.
-        is_known = is_known and not (dotted.endswith("Loss") and _is_given_more(op))
-        is_known = is_known or dotted.startswith(_PLAIN_LIBRARIES)
+        is_known = (is_known and not _may_adopt(dotted, op)) or dotted.startswith(_PLAIN_LIBRARIES)
         return bool(dotted and not is_known and not program.operation(op)) or op.name == "grad_fn"
 
     @cached_property
@@ -420,9 +419,11 @@ def _builds(dotted: str) -> bool:
     return is_ours and name[0].isupper() and name != "Parameter"
 
 
-def _is_given_more(call: Op) -> bool:
-    """Whether it has an argument that is no constant."""
-    return any(each.kind is not Kind.CONSTANT for each in call.inputs[1:])
+def _may_adopt(dotted: str, call: Op) -> bool:
+    """Whether a loss or an embedding may keep the very tensor that it is given as its weight."""
+    if dotted.endswith("Loss"):
+        return any(each.kind is not Kind.CONSTANT for each in call.inputs[1:])
+    return "Embedding" in dotted and bool(call.args[4:] or any(map(is_spread, call.args)))
 
 
 def _is_handed_on(op: Op) -> bool:

@@ -1,7 +1,8 @@
 """Lowers expressions and assignment targets to operations.
 
 What only moves values is spelled out here, so that nothing later has to know it: `getattr` and
-`setattr`, `register_buffer`, `append`, and the unpacking of `zip` and `enumerate`.
+`setattr`, `register_buffer`, `append`, the calls of `map`, and the unpacking of `zip` and
+`enumerate`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torchmend_codemods.analysis.builder import Builder
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import ANY, Block, Function, Kind, Op, identity
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.source import MAX_NESTING, TOO_DEEP
 
@@ -101,6 +102,8 @@ class Expressions(Builder):
             return self.emit(Kind.PHI, node, "", (found, given[2])) if given[2:] else found
         if callee.kind is Kind.FREE and name == "setattr" and len(given) == 3:
             return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[1]), (given[0], given[2]))
+        if callee.kind is Kind.FREE and name == "map" and given[1:]:
+            given = [self._mapped(node, *given)]
         keywords = {each.arg or "**": self.value(each.value) for each in node.keywords}
         is_method = callee.kind is Kind.ATTRIBUTE and isinstance(node.func, ast.Attribute)
         if is_method and name in _REGISTERING:
@@ -115,6 +118,18 @@ class Expressions(Builder):
             self._fill(node, node.func.value, callee, given)
         return call
 
+    def _mapped(self, node: ast.Call, function: Op, *iterables: Op) -> Op:
+        """What `map` gives, as a generator that calls the function."""
+        contexts, growing = self.contexts, self.emit(Kind.COLLECT, node, "list")
+        self.contexts, head = (None,), self.open_loop()
+        growing = self.emit(Kind.PHI, node, "", (growing,))
+        items = [
+            self.emit(Kind.ELEMENT, node, "*" * _is_starred(each.node), (each,))
+            for each in iterables
+        ]
+        result = self.emit(Kind.CALL, node, "", (function, *items))
+        return self._collected(node, growing, result, [head], contexts)
+
     def _fill(self, node: ast.Call, container: ast.expr, method: Op, given: list[Op]) -> None:
         if method.name == "clear":
             self.empty(container)
@@ -124,7 +139,8 @@ class Expressions(Builder):
                 item = self.emit(Kind.ELEMENT, node, "*", (item,))
             filled = self.store_item(node, container, (method.args[0], item), ANY)
             whole = holder(container)
-            if whole is not container and (known := self.variables.get(getattr(whole, "id", ""))):
+            known = self.variables.get(whole.id) if isinstance(whole, ast.Name) else self._at[whole]
+            if whole is not container and known:
                 self.store_item(node, whole, (known, filled), ANY)
 
     def empty(self, container: ast.expr) -> None:
@@ -232,16 +248,28 @@ class Expressions(Builder):
         if isinstance(node, ast.DictComp):
             self._dict_key(node.key)
         item = self.value(node.value if isinstance(node, ast.DictComp) else node.elt)
+        filled = self._collected(node, growing, item, heads, contexts)
+        for name in names:
+            self.variables.pop(name, None)
+        self.variables.update(hidden)
+        return filled
+
+    def _collected(
+        self,
+        node: ast.expr,
+        growing: Op,
+        item: Op,
+        heads: list[Block],
+        outside: tuple[Op | None, ...],
+    ) -> Op:
+        """Add the item, and leave the comprehension's loops for the contexts outside."""
         filled = self.emit(Kind.STORE_ITEM, node, ANY, (growing, item))
         self.add_inputs(growing, [filled])
         end = self.leave()
         for head in reversed(heads):
             self.close_loop(head, [end])
         self.branch(end)
-        for name in names:
-            self.variables.pop(name, None)
-        self.variables.update(hidden)
-        self.contexts = contexts
+        self.contexts = outside
         return filled
 
     def _Yield(self, node: ast.Yield | ast.YieldFrom) -> Op:

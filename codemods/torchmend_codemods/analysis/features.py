@@ -55,9 +55,10 @@ class Feature(Enum):
     )
     CPU_AUTOCAST = ("", "autocast", r"""autocast\((?:device_type=)?["']cpu|cpu\.amp\.autocast""")
     HALF = ("float16 HalfTensor", "half", r"\.half\b")
-    INPUT_HOOKS = ("register_forward_pre_hook",)
+    INPUT_HOOKS = ("register_forward_pre_hook register_module_forward_pre_hook",)
     SPARSE = (
-        "to_sparse to_sparse_coo to_sparse_csr sparse_coo_tensor sparse_csr_tensor SparseAdam",
+        "to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr sparse_coo sparse_csr "
+        "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_mask sparse_grad SparseAdam",
         "sparse",
         r"""sparse(?:\s*=|["']\s*[:\]]\s*=?)\s*(?!\s|False)|torch\.sparse\.""",
     )
@@ -115,7 +116,7 @@ class Feature(Enum):
         "register_module_module_registration_hook register_module_parameter_registration_hook "
         "register_module_buffer_registration_hook",
     )
-    FORWARD_HOOKS = ("register_forward_hook",)
+    FORWARD_HOOKS = ("register_forward_hook register_module_forward_hook",)
     CACHED_PARAMETRIZATIONS = ("", "cached", r"\.cached\(\)")
     PACKING = ("pack_padded_sequence pack_sequence PackedSequence",)
     PACKED_BATCHES = ("", PACKING[0], r"collate")

@@ -106,6 +106,8 @@ class Follower:
         name = dotted.rpartition(".")[2]
         if dotted.startswith(("torch.", "functorch.")) and name in _TRANSFORMS:
             self.contexts.add(_TRANSFORMS[name])
+            if dotted.startswith(("torch.func.", "functorch.")):  # Any of them may be nested.
+                self.contexts.add(Context.FUNCTIONAL)
 
     def _note_call(self, user: Op, used: Op, this: Op | None, takes_this: bool) -> None:
         function = self.function

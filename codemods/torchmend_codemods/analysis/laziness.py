@@ -79,9 +79,10 @@ class Laziness:
     def _iterated_sources(self, op: Op, statement: ast.AST) -> list[Op] | None:
         program = self._program
         if op.kind is Kind.COLLECT:
-            # The body of a generator is judged with the statement that it stands in.
+            # The body of a generator is judged with the statement that it stands in. The text of
+            # a statement does not show the calls of a `map`.
             is_pending = isinstance(op.node, ast.GeneratorExp) and op.statement is not statement
-            return None if is_pending else []
+            return None if is_pending or isinstance(op.node, ast.Call) else []
         dotted, value = program.symbols.callee(op), program.local_value(op)
         if dotted in _FINISHED or op.method in _VIEWING or op.literal is None or is_sliced(op):
             return []

@@ -29,7 +29,7 @@ Evaluate = Callable[[Op], Value]
 
 # They give a container of what their last argument holds.
 COLLECTING = words(
-    "list tuple set frozenset sorted reversed iter filter dict collections.OrderedDict "
+    "list tuple set frozenset sorted reversed iter filter map dict collections.OrderedDict "
     "collections.deque tqdm.tqdm tqdm.auto.tqdm itertools.cycle"
 )
 # They give one of the things that their arguments are or hold.

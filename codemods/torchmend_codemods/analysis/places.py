@@ -31,7 +31,7 @@ from torchmend_codemods.analysis.values import (
 GRAD = "grad"
 _HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite height.
 _INSIDE = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | {"state_dict", "get_parameter"}
-_HANDING_ON = library.COLLECTING | library.JOINING | {"map", "copy.copy", "typing.cast"}
+_HANDING_ON = library.COLLECTING | library.JOINING | {"copy.copy", "typing.cast"}
 _HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
 _OF_HOLDERS = _INSIDE | torch_ops.PARAMETER_NAMES | {"data", "step", "param_groups"}
 _PLAIN = frozenset({Is.NUMBER, Is.TEXT})

@@ -214,9 +214,9 @@ class Purity:
         program, classes = self._program, self._owners(op)
         for made in (each for cls in classes for each in program.classes.member(cls, op.name)):
             built = classes_in(program.local_value(made))
-            if program.symbols.callee(made).endswith("property") or any(
-                program.classes.member(cls, "__get__") for cls in built
-            ):
+            is_unseen = made.kind is Kind.CALL and is_open(program.local_value(made))
+            is_unseen = is_unseen and not program.symbols.callee(made).startswith("dataclasses.")
+            if is_unseen or any(program.classes.member(cls, "__get__") for cls in built):
                 return True
         return False
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.calls import Call
+from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -148,8 +149,15 @@ class Temporaries:
             and (atom.name in torch_ops.PLAIN_LAYERS or atom.name.endswith(("Loss", "Cell")))
             for atom in value
         )
+        is_computing = is_computing and not self._intercepts_layers
         is_loading = call.method == "load_state_dict" and not self._has_own_loader
         return bool(is_computing) or is_loading or self._program.symbols.callee(call) in CONSUMING
+
+    @cached_property
+    def _intercepts_layers(self) -> bool:
+        """Whether a hook, or another `forward`, may get what one of torch's layers is given."""
+        is_hooked = self._program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
+        return is_hooked or self._program.classes.is_replaced("forward")
 
     @cached_property
     def _has_own_loader(self) -> bool:

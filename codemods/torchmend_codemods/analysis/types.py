@@ -386,7 +386,7 @@ class Types:
         if dotted.startswith("torch.") and (operation := self._operations.of_function(call)):
             yield from library.operation_result(operation, self.value)
             return
-        if (dotted or call.method) in _MAPPING and call.args[1:]:
+        if call.method in _MAPPING and call.args[1:]:
             mapped = [atom for atom in self.value(call.args[1]) if isinstance(atom, Function)]
             yield from holding(NOTHING.union(*map(self._solver.ask, mapped)))
         if dotted.endswith(".DataLoader") and (collate := call.keywords.get("collate_fn")):
@@ -564,7 +564,7 @@ _INTERCEPTING = torch_ops.words(
     "data detach"
 )
 _LISTING = library.COLLECTING | library.PASSING | {"torch.nn.ModuleList", "torch.nn.ModuleDict"}
-_MAPPING = torch_ops.words("map imap starmap imap_unordered")  # Pools have these too.
+_MAPPING = torch_ops.words("map imap starmap imap_unordered")  # The methods of pools.
 _SHARDING = torch_ops.words("fully_shard parallelize_module distribute_module")
 _LISTS: dict[str, Atom] = {
     "parameters": Is.PARAMETER,

@@ -51,6 +51,8 @@ _VIEWING = (
 _VIEWED_WEIGHTS = [
     re.compile(name + _VIEWING) for name in (r"\.weight", r"\.bias", r"p(?<=[ \[(]p)(?:aram)?")
 ]
+_LISTED = re.compile(r"parameters\(")
+_ANY_VIEW = re.compile(_VIEWING + r"|(?:torch|Tensor)\.(?:t|transpose|flatten|ravel|squeeze)\b")
 _STORING = re.compile(r"(?:(?:\.\w+|\]) *= *(?:\[|\{\w+: )?|\.\w+\.append\()[\w.\[\]]*\Z")
 # A function, a place that its callers know too, and whether that gets another storage.
 _Written = tuple[Function, Place, bool]
@@ -324,7 +326,10 @@ class Views:
         ):
             ends = [m.start() for each in _VIEWED_WEIGHTS for m in each.finditer(file.text)]
             stored = (at for at in ends if _STORING.search(file.text, max(at - 120, 0), at))
-            for function in file.functions_at(stored):
+            # Near a list of parameters, a view of anything may be one of theirs.
+            listed = (m.start() for m in _LISTED.finditer(file.text))
+            near = (at for at in listed if _ANY_VIEW.search(file.text, max(at - 120, 0), at + 200))
+            for function in file.functions_at((*stored, *near)):
                 views = filter(self._is_of_parameter, self._stored_views(function))
                 pending += [(view, view, self._viewed(view)) for view in views]
         found: dict[Function, list[tuple[Op, Op, frozenset[Place]]]] = {}

@@ -37,7 +37,8 @@ def find(facts: Facts) -> Iterator[Finding]:
     for function in module.functions() if is_renamed else module.functions_at(offsets(module.text)):
         for op in function.body.ops:
             if op.kind is Kind.CALL and (is_renamed or op.args[0].name.endswith("Variable")):
-                if re.fullmatch(r"torch\..*\.Variable", symbols.callee(op)):
+                is_spelled = function.body.at.get(op.node) is op  # And not handed to `map`.
+                if is_spelled and re.fullmatch(r"torch\..*\.Variable", symbols.callee(op)):
                     yield _finding(facts, op)
 
 

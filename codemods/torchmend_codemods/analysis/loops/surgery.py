@@ -32,11 +32,13 @@ class Surgery:
         return any(map(self._is_layer, value)) and self.swaps_layers
 
     def may_set_by_name(self, name: str) -> bool:
-        """Whether a file hands the name to something, and one sets any attribute it is told."""
-        mentioning = self._program.project.mentioning
-        handed = (f'("{name}"', f"('{name}'", f'="{name}"', f"='{name}'")
-        is_handed = any(each in file.text for file in mentioning(name) for each in handed)
-        return is_handed and any(_ANY_SETTER.search(file.text) for file in mentioning("setattr"))
+        """Whether a string ends in the name, and a file sets any attribute that it is told."""
+        return self._sets_any_name and self._program.graph.reflection.is_named(name)
+
+    @cached_property
+    def _sets_any_name(self) -> bool:
+        files = self._program.project.mentioning("setattr")
+        return any(_ANY_SETTER.search(file.text) for file in files)
 
     @cached_property
     def swaps_layers(self) -> bool:
