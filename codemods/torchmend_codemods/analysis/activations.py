@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmend_codemods.analysis import names, torch_ops
+from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.gradients import HOLDING, Gradients, held
 from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
 from torchmend_codemods.analysis.program import Program
@@ -17,6 +17,7 @@ class Activations:
     def __init__(self, program: Program, gradients: Gradients) -> None:
         self._program, self._gradients = program, gradients
         self._to_graph = Search(self._step_to_graph)
+        self._to_split = Search(self._step_to_split)
 
     def has_node(self, op: Op) -> bool:
         """Whether a layer gave it, or it is computed from a leaf or from what a layer gave."""
@@ -35,6 +36,8 @@ class Activations:
             is_same = operation.writes or operation.name in torch_ops.SAME_OR_COPY
             inputs = operation.aliased or operation.inputs
             return None, [(each, is_input or not is_same) for each in inputs]
+        if (dotted := program.symbols.callee(op)) in library.COLLECTING | library.JOINING:
+            return None, [(each, is_input) for each in library.iterated(dotted, op)]
         if op.kind is Kind.CALL and is_off:
             return None, []
         if op.kind is Kind.CALL and op.inputs[1:] and self.runs_layer(op):
@@ -43,6 +46,22 @@ class Activations:
             inputs = op.inputs[1:] if self._gradients.is_tracked(op) else ()
             return None, [(each, is_input) for each in inputs]
         return None, [(each, is_input) for each in program.earlier_names(op)]
+
+    def split(self, op: Op) -> Op | None:
+        """The like of `chunk` that made an activation, or its base, as one of several views."""
+        return self._to_split.nearest(op) if self.has_node(op) else None
+
+    def _step_to_split(self, op: Op) -> tuple[Op | None, list[Op]]:
+        if op.kind in HOLDING:
+            is_copied = op.kind is Kind.STORE_ITEM and self._gradients.is_tensor(op.args[0])
+            return None, list(op.args[:1] if is_copied else held(op))
+        if operation := self._program.operation(op):
+            if "q" in operation.letters and operation.aliases:
+                return op if self.has_node(op) else None, []
+            return None, list(operation.aliased if "d" in operation.letters else ())
+        if (dotted := self._program.symbols.callee(op)) in library.COLLECTING | library.JOINING:
+            return None, list(library.iterated(dotted, op))
+        return None, list(self._program.earlier_names(op))
 
     def runs_layer(self, call: Op) -> bool:
         called = () if self._program.symbols.callee(call) else self._program.known(call.args[0])

@@ -100,7 +100,8 @@ class Feature(Enum):
     ASKED_GRADIENTS = (
         "",
         "autograd backward",
-        r"\bgrad(?:\(| as )|backward\((?:[^()]|\([^()]*\))*inputs *=",
+        r"\bgrad(?:\(| as )|autograd(?:\.| import .*)\bgrad\b"
+        r"|backward\((?:[^()]|\([^()]*\))*inputs *=",
     )
     # A mode that can tell a tensor from its `data`.
     FUNCTION_MODES = (
@@ -131,6 +132,8 @@ class Feature(Enum):
         r"Embedding\w*\.from_pretrained|nn\.(?!Parameter)[A-Z]\w+\((?:[^()]|\([^()]*\))*dtype *="
         r"(?! *torch\.float(?:32)?\b)|\.data *= *torch\.from_numpy",
     )
+    # These bring double precision, and another order in memory, without naming either.
+    ARRAYS_AS_TENSORS = ("from_numpy", "numpy", r"torch\.(?:as_)?tensor\((?![-\d\[(])")
     FULL_GRAPHS = ("", "fullgraph export", r"fullgraph\s*=\s*(?!False)|torch\.export\.export\(")
     COMPILING = (
         "_dynamo",

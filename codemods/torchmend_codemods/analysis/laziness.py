@@ -9,7 +9,7 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.gradients import STORES
-from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, is_sliced
+from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity, is_sliced
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
@@ -30,7 +30,9 @@ _INERT = TENSORS | {Is.NUMBER, Is.TEXT, Is.ARRAY}
 _FACTORY = re.compile(r"defaultdict\((?!\s*(?:list|dict|set|int|float|str)?\s*\))")
 _IMPORTS_TORCH = re.compile(r"^(?:import|from) torch\b", re.MULTILINE)
 # A method's text, up to where it stores on `self` or calls one of its methods.
-_KEEPS = re.compile(r"(?<=def )(?s:(?!def ).)*?(?:self\.[^\n(]*= |self\.\w+\(|setattr|setdefault)")
+_KEEPS = re.compile(
+    r"(?<=def )(?s:(?!def ).)*?(?:self\.[^\n(]*= |self\.\w+\(|\.append\(|setattr|setdefault)"
+)
 _OF_DISTRIBUTIONS = torch_ops.words("probs logits scale_tril covariance_matrix precision_matrix")
 _PROPERTIES = ("property", "cached_property", "lazy_property")
 FALLBACKS = ("__getattr__", "__getattribute__")
@@ -222,9 +224,14 @@ class Laziness:
 
     @memo
     def _caches_tensor(self, name: str) -> bool:
-        """Whether one of those shows that it keeps a new tensor."""
-        methods = [m for m in self._caching_anywhere(name) if _IMPORTS_TORCH.search(m.module.text)]
-        return any(map(self._makes_tensor, self._run_by(methods)))
+        """Whether one of those shows that it keeps a new tensor, or an argument that it returns."""
+        found = self._caching_anywhere(name)
+        methods = [m for m in found if _IMPORTS_TORCH.search(m.module.text)]
+        results = (identity(op) for each in found for op in each.results)
+        given = (op for op in results if op.kind is Kind.PARAMETER)
+        return any(map(self._makes_tensor, self._run_by(methods))) or any(
+            user.kind in STORES and user.stored is op for op in given for user in op.users
+        )
 
     def _may_keep(self, op: Op) -> bool:
         callees = self._program.callees(op)

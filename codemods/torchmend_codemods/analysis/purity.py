@@ -88,7 +88,8 @@ class Purity:
             operation = self._program.operation(op)
             is_recorded = operation and operation.letters != torch_ops.INITIALISER
             changed = operation.written if operation and is_recorded else []
-        return not all(self._is_scratch(each, moved) for each in changed)
+        is_list = "._foreach_" in self._program.symbols.callee(op)
+        return not all(self._is_scratch(each, moved, is_list) for each in changed)
 
     def _fills_cast_cache(self, op: Op) -> bool:
         """Autocast keeps its cast of a leaf. Up to torch 2.10, one without a graph is reused."""
@@ -142,9 +143,9 @@ class Purity:
             for each in stored
         )
 
-    def _is_scratch(self, changed: Op, moved: Container[Op]) -> bool:
+    def _is_scratch(self, changed: Op, moved: Container[Op], is_list: bool) -> bool:
         """Whether the `moved` operations made it, or it is cut off from autograd."""
-        program, pending = self._program, [(changed, False)]
+        program, pending = self._program, [(changed, is_list)]
         for given, is_item in pending:
             for op in definitions(given):
                 operation, dotted = program.operation(op), program.symbols.callee(op)
@@ -261,8 +262,11 @@ class Purity:
             return False
         if op.kind is not Kind.CALL:
             return True
-        if self._may_be_own_method(op) and self._laziness.may_cache(op.args[0], (op.method,)):
-            return False
+        if self._may_be_own_method(op):
+            # No tensor's method that gives a new value is called for nothing, as a set's `add` is.
+            is_dropped = not op.users and not op.method.endswith("_")
+            if is_dropped or self._laziness.may_cache(op.args[0], (op.method,)):
+                return False
         if operation := program.operation(op):
             return operation.name not in torch_ops.FLAG_SETTERS and operation.name != "backward"
         dotted = program.symbols.callee(op)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
-from torchmend_codemods.analysis import library, names, torch_ops
+from torchmend_codemods.analysis import library, names, torch_ops, tying
 from torchmend_codemods.analysis.activations import Activations
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost, results_of
 from torchmend_codemods.analysis.features import Feature
@@ -30,6 +29,7 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search, Solver
 from torchmend_codemods.analysis.symbols import position
 from torchmend_codemods.analysis.values import (
+    NOTHING,
     TENSORS,
     Is,
     classes_in,
@@ -43,17 +43,6 @@ _OWNING = torch_ops.REDUCTIONS | torch_ops.words("clone cat stack mm bmm softmax
 _HOLDING = (Kind.COLLECT, Kind.DEFINE)
 _IGNORING_VIEWS = torch_ops.METADATA | {"data", "detach"}
 _COLLECTING = library.COLLECTING | library.JOINING
-_VIEWING = (
-    r"(?:\[[^]\n]*:|\.m?T\b"
-    r"|\.(?:t|transpose|permute|view|reshape|narrow|flatten|chunk|split|unbind)\()"
-)
-# Each starts with a literal, which `re` finds many times as fast as one of several.
-_VIEWED_WEIGHTS = [
-    re.compile(name + _VIEWING) for name in (r"\.weight", r"\.bias", r"p(?<=[ \[(]p)(?:aram)?")
-]
-_LISTED = re.compile(r"parameters\(")
-_ANY_VIEW = re.compile(_VIEWING + r"|(?:torch|Tensor)\.(?:t|transpose|flatten|ravel|squeeze)\b")
-_STORING = re.compile(r"(?:(?:\.\w+|\]) *= *(?:\[|\{\w+: )?|\.\w+\.append\()[\w.\[\]]*\Z")
 # A function, a place that its callers know too, and whether that gets another storage.
 _Written = tuple[Function, Place, bool]
 
@@ -320,16 +309,8 @@ class Views:
     def _stashed(self) -> dict[Function, list[tuple[Op, Op, frozenset[Place]]]]:
         """By function: what leaves a view of a weight in some object, as tying does."""
         program, pending = self._program, []
-        words = ("weight", "parameters", "named_parameters")
-        for file in dict.fromkeys(
-            file for word in words for file in program.project.mentioning(word)
-        ):
-            ends = [m.start() for each in _VIEWED_WEIGHTS for m in each.finditer(file.text)]
-            stored = (at for at in ends if _STORING.search(file.text, max(at - 120, 0), at))
-            # Near a list of parameters, a view of anything may be one of theirs.
-            listed = (m.start() for m in _LISTED.finditer(file.text))
-            near = (at for at in listed if _ANY_VIEW.search(file.text, max(at - 120, 0), at + 200))
-            for function in file.functions_at((*stored, *near)):
+        for file in tying.files(program.project):
+            for function in file.functions_at(tying.offsets(file.text)):
                 views = filter(self._is_of_parameter, self._stored_views(function))
                 pending += [(view, view, self._viewed(view)) for view in views]
         found: dict[Function, list[tuple[Op, Op, frozenset[Place]]]] = {}
@@ -402,8 +383,8 @@ class Views:
 
     def _kept(self, places: Iterable[Place]) -> Iterator[Op]:
         for root, path in in_order(places):
-            atoms = self._program.known(root) if path and GRAD not in path else ()
-            for cls in sorted(classes_in(atoms), key=repr):
+            atoms = self._program.known(root) if path and GRAD not in path else NOTHING
+            for cls in sorted(classes_in(leaves(atoms)), key=repr):
                 yield from self._kept_in(cls, path)
 
     @memo

@@ -215,7 +215,9 @@ class Guards:
     @property
     def shows_strides(self) -> bool:
         """Whether a value that is read back may act unlike its slot. `expand` and cuts matter."""
-        return self.permutes or any(op.method in ("view", "view_as") for op in self._fill.ops)
+        helpers = self._loops.sizes.helpers(self._fill.ops)
+        ops = (*self._fill.ops, *(op for each in helpers for op in each.body.ops))
+        return self.permutes or any(op.method in ("view", "view_as") for op in ops)
 
     @property
     def may_stack_channels_last(self) -> bool:

@@ -118,7 +118,9 @@ def _needs_own_gradient(facts: Facts, fill: Fill, write: Write) -> Op | None:
             if asker.function is not fill.function or asker.index not in fill.region:
                 return asker
     reads = (op for op in fill.function.body.ops if key(op) == key(value) for _ in op.users)
-    is_single = write not in fill.looped and not fill.reads and len(list(reads)) == 1
+    loops = fill.loops_around(write.statement)
+    is_repeated = bool(loops) and write.statement in loops[-1].body
+    is_single = not is_repeated and not fill.reads and len(list(reads)) == 1
     return facts.analysis.loops.backprop.needs_own_gradient(write.value, is_single)
 
 

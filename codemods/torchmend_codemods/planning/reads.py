@@ -15,6 +15,7 @@ from torchmend_codemods.analysis.places import overlap
 from torchmend_codemods.analysis.scalars import Rank
 from torchmend_codemods.analysis.sites import Form, Site, only_user
 from torchmend_codemods.analysis.torch_ops import Operation
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, is_only, is_open
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Read
 from torchmend_codemods.planning import obstacles
@@ -196,9 +197,17 @@ def _ignores_graph(facts: Facts, site: Site, user: Op) -> bool:
         return True
     if operation.aliases or operation.written or operation.letters == torch_ops.COLLECTIVE:
         return False
+    if user.kind is Kind.OPERATOR and not all(_is_numeric(facts, each) for each in user.args):
+        return False  # The other operand may take over, and ask for an array.
     is_detached = name == "clone" and (only_user(user) or user).method == "detach"
     is_constant = name in torch_ops.COMPARISONS or name in ("argmax", "argmin", "equal")
     return is_detached or is_constant
+
+
+def _is_numeric(facts: Facts, op: Op) -> bool:
+    value = facts.program.known(op)
+    is_named = is_open(value) and facts.analysis.gradients.is_tensor(op)
+    return is_named or is_only(value, TENSORS | NUMBER) or op.kind is Kind.CONSTANT
 
 
 def _tests_kind(facts: Facts, user: Op) -> bool:

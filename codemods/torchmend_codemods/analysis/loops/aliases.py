@@ -207,7 +207,8 @@ class Aliases:
     def _may_write(self, op: Op) -> bool:
         program = self._program
         if op.kind is Kind.STORE_ITEM and op.args[2:]:
-            return not {Is.UNKNOWN, Is.ARRAY, *TENSORS}.isdisjoint(program.local_value(op.args[0]))
+            value = program.local_value(op.args[0])
+            return is_open(value) or not {Is.ARRAY, *TENSORS}.isdisjoint(value)
         if op.kind is Kind.STORE_ATTRIBUTE:
             return op.name in ("data", "real", "imag", "requires_grad")
         if op.kind is Kind.CALL and not program.operation(op):

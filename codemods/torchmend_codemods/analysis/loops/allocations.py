@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.calls import is_spread
-from torchmend_codemods.analysis.ir import Kind, Op, identity, uses
+from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key, uses
 from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import Operation, words
-from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, is_only
+from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, classes_in, is_only, is_open
 
 _BLANK = words("zeros ones empty full new new_zeros new_ones new_empty new_full")
 _BLANK_LIKE = words("zeros_like ones_like empty_like full_like clone")
@@ -186,6 +186,22 @@ def _with_keywords(program: Program, made: Allocation, operation: Operation) -> 
     return made
 
 
+def _may_be_none(program: Program, axis: str, given: Op) -> bool:
+    """A dtype must be shown to be one. A device of None would raise where it made a difference."""
+    value = passed(program, given)
+    if Is.NONE in value or axis == "device":
+        return Is.NONE in value
+    owners = (op.args[0] for op in definitions(given) if op.kind is Kind.ATTRIBUTE)
+    is_read = all(op.kind is Kind.ATTRIBUTE and op.name == axis for op in definitions(given))
+    return is_open(value) and not (is_read and all(_may_own_dtype(program, op) for op in owners))
+
+
+def _may_own_dtype(program: Program, op: Op) -> bool:
+    """Whether nothing but a tensor is likely to be there."""
+    is_options = any(names.suggests_options(str(each)) for each in (names.name_of(op), *key(op)))
+    return not is_options and not classes_in(passed(program, op))
+
+
 def _with_target(program: Program, made: Allocation, axis: str, given: Op) -> Allocation:
     is_borrowed = given.kind is Kind.ATTRIBUTE and given.name == axis
     is_borrowed = is_borrowed and given not in given.function.body.variables
@@ -194,6 +210,5 @@ def _with_target(program: Program, made: Allocation, axis: str, given: Op) -> Al
     else:
         target = Target(None, "to", given)
     # None means the default to a factory, but "as it is" to `to`.
-    may_be_none = not is_borrowed and Is.NONE in passed(program, given)
-    made = made._replace(is_plain=made.is_plain and not may_be_none)
+    made = made._replace(is_plain=made.is_plain and not _may_be_none(program, axis, given))
     return made._replace(dtype=target) if axis == "dtype" else made._replace(device=target)

@@ -14,7 +14,16 @@ from torchmend_codemods.analysis.callgraph import COMMON_METHODS
 from torchmend_codemods.analysis.effects import Effects
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import Gradients
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, is_sliced, uses
+from torchmend_codemods.analysis.ir import (
+    ANY,
+    Function,
+    Kind,
+    Op,
+    definitions,
+    identity,
+    is_sliced,
+    uses,
+)
 from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.aliases import Aliases, Does
 from torchmend_codemods.analysis.loops.callers import passed
@@ -25,7 +34,10 @@ from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import NUMBER, Is, Layer, is_only
 
 # Besides views, these hand their gradient on to an operand as it is.
-_HANDING_ON = torch_ops.words("add sub clone cat stack sum pad")
+_HANDING_ON = torch_ops.words(
+    "add sub clone cat concat stack sum pad addcmul addcdiv addmm addmv addr addbmm baddbmm "
+    "index_add scatter_add"
+)
 # A part of a tensor gets its gradient copied into one for the whole.
 _PICKING = torch_ops.words("index select narrow")
 _OF_MODULES = tuple(
@@ -65,6 +77,10 @@ class Backprop:
                     return found
             # A leaf that only one round uses takes the gradient as it is. Others sum theirs.
             is_picked = op in picked or any(map(self._is_listed, _owners(op)))
+            # Where rounds store different values, a leaf among those may serve only one.
+            is_picked = is_picked or (
+                op is not value and op in definitions(value) and self._is_leaf(op)
+            )
             if is_picked and self._takes_gradient(op):
                 return op
             sources = self._sources(op)
@@ -87,6 +103,8 @@ class Backprop:
 
     def _is_listed(self, op: Op) -> bool:
         """Whether it is an item of a container, and no row of a tensor."""
+        if op.kind is Kind.ATTRIBUTE:
+            return op.name == ANY
         is_item = op.kind in (Kind.ITEM, Kind.ELEMENT) and not is_sliced(op)
         held = passed(self._program, op.args[0]) if is_item else ()
         is_module = is_item and any(user.name in torch_ops.PARAMETER_NAMES for user in op.users)
@@ -100,7 +118,7 @@ class Backprop:
             if any(isinstance(atom, Layer) and "Embedding" in atom.name for atom in called):
                 return True
         is_row = op.kind in (Kind.ITEM, Kind.ELEMENT) and not self._is_listed(op)
-        return not is_row and self._is_leaf(op)
+        return not is_row and (self._is_leaf(op) or (op.kind is Kind.ATTRIBUTE and op.name == ANY))
 
     def _likely_results(self, call: Op) -> list[Op]:
         """What a call returns if it runs what its callers show, or a method of its name."""

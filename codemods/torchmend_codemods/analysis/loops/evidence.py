@@ -46,6 +46,7 @@ from torchmend_codemods.analysis.values import (
 )
 
 _PARTS = (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT, Kind.NARROW, Kind.STORE_ITEM)
+_FILLING = words("update setdefault add")  # Lowering spells out the methods of lists.
 _RESHAPING = words("view reshape expand")
 _MAKING = torch_ops.FACTORIES | torch_ops.NEW
 _LOWERING = words("squeeze flatten view_as expand_as mm gather")
@@ -120,7 +121,8 @@ class Evidence:
                 return False
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
-        return not program.mixes_floats and not program.features.has(Feature.GIVEN_WEIGHTS)
+        is_given = program.features.has(Feature.GIVEN_WEIGHTS, Feature.ARRAYS_AS_TENSORS)
+        return not program.mixes_floats and not is_given
 
     def _is_filled_elsewhere(self, op: Op) -> bool:
         """Whether it is a list or a dictionary to which other functions may add."""
@@ -128,7 +130,8 @@ class Evidence:
         if op.kind is not Kind.COLLECT or op.name == "tuple":
             return False
         return any(program.symbols.loads(op)) or any(
-            user.kind is Kind.STORE_ATTRIBUTE or program.callees(user) for user, _ in uses(op)
+            user.kind is Kind.STORE_ATTRIBUTE or user.name in _FILLING or program.callees(user)
+            for user, _ in uses(op)
         )
 
     def is_row_major(self, value: Op) -> bool:
@@ -147,7 +150,8 @@ class Evidence:
                 is_plain = all(each.name in _PLAIN_LAYERS for run in chains for each in run)
                 sources = op.args[1:2] if is_plain else None
             elif op.kind is Kind.PARAMETER and not program.graph.arguments(op):
-                sources = ()  # Nothing in the project permutes it.
+                # Nothing in the project permutes it, though indexing an array may.
+                sources = None if program.features.has(Feature.ARRAYS_AS_TENSORS) else ()
             elif not operation:
                 sources = self.origins(op)
             if sources is None:
@@ -228,7 +232,6 @@ class Evidence:
     def feeders(self, fill: Fill, value: Op) -> frozenset[Key] | None:
         """The layers and tensors that a value is computed from; None if rounds differ in that."""
         program, found, pending = self._program, set(), [identity(value)]
-        counter = identity(fill.function.body.at[fill.looped[0].slot.indices[0]])
         for op in pending:
             is_field = op.kind is Kind.ATTRIBUTE and not program.operation(next(op.calls(), op))
             if is_field and op.name == ANY:
@@ -237,18 +240,37 @@ class Evidence:
                 is_fed = op is not fill.made and self._gradients.is_tracked(op)
                 found |= {key(op)} if is_fed and not program.symbols.dotted(op) else set()
                 continue
-            if op.kind is Kind.PHI and not isinstance(op.node, LOOPS):
+            if op.kind is Kind.PHI and not self._carries_its_start(fill, op):
                 return None
             is_unseen = op.kind is Kind.CALL and not program.operation(op)
-            if is_unseen and not program.symbols.callee(op) and counter in map(identity, op.inputs):
-                return None
+            if is_unseen and not program.symbols.callee(op):
+                if any(self._counts_rounds(fill, each) for each in op.inputs):
+                    return None
             if op.kind in (Kind.ITEM, Kind.ELEMENT) and op.name in ("", ANY) and not is_sliced(op):
-                if op is counter or is_only(passed(program, op), NUMBER):
+                if self._counts_rounds(fill, op):
                     continue
                 if any(op.calls()) or kinds(passed(program, op.args[0])) - TENSORS - UNKNOWN:
                     return None
             pending += [each for each in map(identity, op.inputs) if each not in pending]
         return frozenset(found)
+
+    def _counts_rounds(self, fill: Fill, op: Op) -> bool:
+        """Whether it is a number, or a test of one, that may differ from round to round."""
+        op = identity(op)
+        if op.kind in (Kind.OPERATOR, Kind.OPAQUE) and op.args:
+            return any(self._counts_rounds(fill, each) for each in op.args)
+        is_bound = op.kind in (Kind.ELEMENT, Kind.UNPACK, Kind.PHI) or op.name == "count"
+        return is_bound and op.index in fill.region and allocations.is_integer(self._program, op)
+
+    def _carries_its_start(self, fill: Fill, merge: Op) -> bool:
+        """Whether it is a loop's variable, and any graph of its first value goes into the next."""
+        if not isinstance(merge.node, LOOPS):
+            return False
+        sources = list(merge.args[1:])
+        for op in sources:
+            is_onward = op.index in fill.region and not self._gradients.is_cut(op)
+            sources += [each for each in op.inputs if is_onward and each not in sources]
+        return merge in sources or not self._gradients.is_tracked(merge.args[0])
 
     def follows_sequence(self, fill: Fill) -> bool:
         """Whether a model computes each round's value from that round's slot of an input."""
@@ -350,11 +372,14 @@ class Evidence:
     def _adds_leading_one(self, op: Op, operation: torch_ops.Operation) -> bool:
         name, given, size = operation.name, operation.inputs, self._sizes.of
         if name == "index":
-            first = _first(given[1])
+            first = _first(given[1]) if given[1].name == "tuple" else given[1]
             is_range = first.name == "slice" and len(first.args) == 2
             width = size(first.args[1]) - size(first.args[0]) if is_range else None
             is_head = first.name == "slice" and ast.unparse(first.node) in (":1", "-1:")
-            return first.literal is None or is_head or width == number(1)
+            is_listed = first.kind is Kind.COLLECT and len(first.args) == 1
+            return first.literal is None or is_head or is_listed or width == number(1)
+        if name in ("narrow", "index_select") and given[2:] and size(given[1]) == number(0):
+            return name == "index_select" or size(given[-1]) == number(1)
         keeps = name in torch_ops.REDUCTIONS and given[2:]
         if name == "unsqueeze" or keeps or "keepdim" in operation.keywords:
             return any(each.literal == 0 for each in given[1:])

@@ -1,0 +1,60 @@
+"""Where a text may keep a view of a weight in some object. Cheap enough to run on every file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.project import Module, Project
+
+_WORDS = (*sorted(torch_ops.PARAMETER_NAMES), "parameters", "named_parameters")
+_NO_VIEW = (
+    r"""(?![\w"']| *=(?!=)| is |\.(?:data|detach|clone|grad|shape|size|numel|dtype|device)\b)"""
+)
+# Each starts with a literal, which `re` finds many times as fast as one of several.
+_WEIGHTS = [
+    re.compile(name + _NO_VIEW)
+    for name in (
+        r"weight(?:(?<=\.weight)|(?<=in_proj_weight))(?:_[hi]h\w*|_[gv]|_orig)?",
+        r"bias(?:(?<=\.bias)|(?<=in_proj_bias))(?:_[hi]h\w*)?",
+        r"parameters(?:(?<=\.parameters)|(?<=named_parameters))\([^()]*\)",
+    )
+]
+_STORE = r"(?:(?:\.\w+|\]) *=(?!=)|\.(?:append|extend|register_buffer)\(|setattr\()"
+# Up to a part of the value, which may stand on the line after an opening bracket.
+_VALUE = r"[^\n]*(?:[(\[{,]\n[^\n]*)?"
+_STORING = re.compile(rf"{_STORE}{_VALUE}\Z")
+_BINDING = re.compile(rf"\n[ \t]*(?:for )?([\w, ()]+?) (?:=|in) {_VALUE}\Z")
+_TYING = re.compile(r"(?:\.\w+|\]) *= *[\w.]+\n")  # The weight itself is stored.
+_REACH = 200
+
+
+def files(project: Project) -> list[Module]:
+    return list(dict.fromkeys(file for word in _WORDS for file in project.mentioning(word)))
+
+
+def offsets(text: str) -> Iterator[int]:
+    """The weights that go into a store, at once or by way of their function's variables."""
+    for pattern in _WEIGHTS:
+        yield from (m.start() for m in pattern.finditer(text) if _is_stored(text, m.start()))
+
+
+def _is_stored(text: str, start: int) -> bool:
+    if _TYING.search(text, text.rfind("\n", 0, start), text.find("\n", start) + 1):
+        return False
+    uses, followed = [start], set[str]()
+    for at in uses:
+        if _STORING.search(text, max(at - _REACH, 0), at):
+            return True
+        binding = _BINDING.search(text, max(at - _REACH, 0), at)
+        for name in set(re.findall(r"\w+", binding[1])) - followed if binding else ():
+            followed.add(name)
+            end = text.find("def ", at)
+            later = _word(name).finditer(text, at, len(text) if end < 0 else end)
+            uses += (match.start() for match in later)
+    return False
+
+
+def _word(name: str) -> re.Pattern[str]:
+    return re.compile(rf"{name}(?<![\w.]{name}){_NO_VIEW}")
