@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.gradients import HOLDING, Gradients, held
 from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
+from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.values import Is, Layer
@@ -17,7 +20,6 @@ class Activations:
     def __init__(self, program: Program, gradients: Gradients) -> None:
         self._program, self._gradients = program, gradients
         self._to_graph = Search(self._step_to_graph)
-        self._to_split = Search(self._step_to_split)
 
     def has_node(self, op: Op) -> bool:
         """Whether a layer gave it, or it is computed from a leaf or from what a layer gave."""
@@ -36,8 +38,8 @@ class Activations:
             is_same = operation.writes or operation.name in torch_ops.SAME_OR_COPY
             inputs = operation.aliased or operation.inputs
             return None, [(each, is_input or not is_same) for each in inputs]
-        if (dotted := program.symbols.callee(op)) in library.COLLECTING | library.JOINING:
-            return None, [(each, is_input) for each in library.iterated(dotted, op)]
+        if collected := _collected(program, op):
+            return None, [(each, is_input) for each in collected]
         if op.kind is Kind.CALL and is_off:
             return None, []
         if op.kind is Kind.CALL and op.inputs[1:] and self.runs_layer(op):
@@ -47,23 +49,33 @@ class Activations:
             return None, [(each, is_input) for each in inputs]
         return None, [(each, is_input) for each in program.earlier_names(op)]
 
-    def split(self, op: Op) -> Op | None:
-        """The like of `chunk` that made an activation, or its base, as one of several views."""
-        return self._to_split.nearest(op) if self.has_node(op) else None
+    @memo
+    def history(self, target: Op) -> list[Op]:
+        """All that an activation may be, or be a view of, wherever it was kept on the way."""
+        found = dict.fromkeys([target] * self.has_node(target))
+        pending = list(found)
+        for op in pending:
+            earlier = [each for each in dict.fromkeys(self._earlier(op)) if each not in found]
+            found.update(dict.fromkeys(earlier))
+            pending += earlier
+        return pending
 
-    def _step_to_split(self, op: Op) -> tuple[Op | None, list[Op]]:
+    def _earlier(self, op: Op) -> Iterable[Op]:
+        program = self._program
         if op.kind in HOLDING:
             is_copied = op.kind is Kind.STORE_ITEM and self._gradients.is_tensor(op.args[0])
-            return None, list(op.args[:1] if is_copied else held(op))
-        if operation := self._program.operation(op):
-            if "q" in operation.letters and operation.aliases:
-                return op if self.has_node(op) else None, []
-            return None, list(operation.aliased if "d" in operation.letters else ())
-        if (dotted := self._program.symbols.callee(op)) in library.COLLECTING | library.JOINING:
-            return None, list(library.iterated(dotted, op))
-        return None, list(self._program.earlier_names(op))
+            return op.args[:1] if is_copied else held(op)
+        if operation := program.operation(op):
+            return operation.aliased if "d" in operation.letters else ()
+        return _collected(program, op) or program.earlier_names(op)
 
     def runs_layer(self, call: Op) -> bool:
         called = () if self._program.symbols.callee(call) else self._program.known(call.args[0])
         is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
         return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
+
+
+def _collected(program: Program, op: Op) -> tuple[Op, ...]:
+    """The arguments whose items the like of `list` or `zip` hands on."""
+    dotted = program.symbols.callee(op)
+    return library.iterated(dotted, op) if dotted in library.COLLECTING | library.JOINING else ()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.calls import is_spread
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import (
     ANY,
@@ -245,7 +246,7 @@ class Construction:
         """`used` is the tensor, or else an object that holds it by way of `inner`."""
         kind = user.kind
         if kind is Kind.OPAQUE:
-            return True
+            return user.name != "key"
         if kind is Kind.CALL:
             return self._is_harmless_call(user, used)
         if kind is Kind.ATTRIBUTE:
@@ -381,6 +382,8 @@ class Construction:
             for name in _BUILDING
             for f in classes.methods(each, name)
         ]
+        if any(map(_is_made_otherwise, classes.lineage(cls))):
+            return None
         is_embedding = "torch.nn.Embedding" in classes.outside_bases(cls)
         for method in found:
             if method.is_wrapped and not self._is_undecorated(method):
@@ -401,7 +404,7 @@ class Construction:
                     if (
                         program.symbols.callee(user) not in _INSPECTING
                         and user.method != "__init__"
-                    ):
+                    ) or (is_embedding and _may_bring_weight(user)):
                         return None
                 elif user.kind is Kind.STORE_ATTRIBUTE and user.stored is not used:
                     if self._is_described(user):
@@ -456,7 +459,12 @@ class Construction:
 
     def _slot_of_store(self, store: Op) -> Slot | None:
         if torch_ops.registers_buffer(store):
-            return Slot(True, False)
+            is_leaf = Is.PARAMETER in self._program.local_value(store.stored)
+            is_told = any(
+                "requires_grad" in op.keywords or op.method == "requires_grad_"
+                for op in definitions(store.stored)
+            )
+            return None if is_leaf or is_told else Slot(True, False)
         found = set()
         for made in definitions(store.args[1]):
             flag = made.argument(1, "requires_grad") if made.kind is Kind.CALL else None
@@ -469,7 +477,14 @@ class Construction:
 
 def _may_bring_weight(call: Op) -> bool:
     """An embedding can be handed its weight, or be told to freeze it."""
-    return not all(name[0].isalpha() for name in call.keywords)
+    is_listed = call.args[5:] or any(map(is_spread, call.args))
+    return bool(is_listed) or not all(name[0].isalpha() for name in call.keywords)
+
+
+def _is_made_otherwise(cls: Function) -> bool:
+    """Whether a metaclass, or a hook of a base, may run more than the constructor."""
+    is_plain = all(ast.unparse(each.value).endswith("ABCMeta") for each in cls.node.keywords)
+    return not is_plain or not {"__new__", "__init_subclass__"}.isdisjoint(cls.body.bindings)
 
 
 def _super_calls(method: Function) -> list[Op]:

@@ -49,7 +49,7 @@ class Analysis:
         backward = Backward(program, gradients)
         self.effects = Effects(program, places, gradients, backward)
         self.liveness = Liveness(program, places, gradients, backward, self.effects)
-        activations = self.activations = Activations(program, gradients)
+        activations = Activations(program, gradients)
         self.views = Views(program, places, gradients, activations)
         self.hooks = Hooks(program, gradients, activations, self.views)
         self.dtypes = Agreement(program, places, "dtype")

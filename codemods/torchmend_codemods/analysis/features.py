@@ -41,12 +41,12 @@ class Feature(Enum):
     )
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (
-        "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT "
-        "batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray "
+        "transpose transpose_ permute movedim moveaxis swapaxes swapdims einsum rearrange t_ mT mH "
+        "adjoint batch_first as_strided unfold rot90 linalg inverse svd qr cholesky asfortranarray "
         # These readers give another order of dimensions in memory too.
         "rollaxis loadmat get_fdata read_image decode_image pil_to_tensor PILToTensor",
-        "t T order",
-        r"""\.(?:t\(|T\b)|order=["']F""",
+        "t T H order",
+        r"""\.(?:t\(|(?<!self\.)H\b|T\b)|order=["']F""",
     )
     OTHER_DEFAULTS = (
         "set_default_dtype set_default_tensor_type set_default_device",

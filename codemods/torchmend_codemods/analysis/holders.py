@@ -52,7 +52,15 @@ class Holders:
         else:
             makers = self._makers(target)
             is_private = bool(makers) and self._escapes.is_private_leaf(makers, store)
+            is_private = is_private and not self._may_be_resized(store)
         return is_private and not self._converts and not self._meets_other_model(store)
+
+    def _may_be_resized(self, store: Op) -> bool:
+        """Whether its function may give the tensor, or the one it was made like, another shape."""
+        others = (op for op in store.function.body.named["data"] if op.kind is store.kind)
+        assigned = (op for op in others if op.node is not op.statement)
+        is_update = self._layouts.is_update
+        return not all(is_update(op.args[0], op.stored, trusts_twins=True) for op in assigned)
 
     def _makers(self, target: Op) -> frozenset[Op]:
         """What made the tensor. Nothing unless every caller is in sight, and hands in a new one."""

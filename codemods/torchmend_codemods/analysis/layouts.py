@@ -61,9 +61,11 @@ class Layouts:
             is_contiguous = not self._program.features.has(Feature.PERMUTING)
             return bool(size) and is_contiguous and _is_shape_of(size[0], target)
         tensors = [op for op in operation.inputs if not self._is_scalar(op, inside)]
-        is_elementwise = "e" in operation.letters and not operation.aliases and bool(tensors)
+        is_pairwise = name in ("max", "min") and len(tensors) == 2
         return (
-            is_elementwise
+            (operation.is_elementwise or is_pairwise)
+            and not operation.aliases
+            and bool(tensors)
             and all(self._is_alike(op, target, inside, True) for op in tensors)
             and (trusts_twins or any(self._is_alike(op, target, inside, False) for op in tensors))
         )
@@ -127,7 +129,7 @@ class Layouts:
         while (operation := self._program.operation(op := identity(op))) and operation.subject:
             if operation.name in torch_ops.LIKE or operation.name == "clone":
                 return _undetached(operation.subject)
-            if operation.name not in _SAME_LAYOUT and not operation.writes:
+            if operation.name not in _SAME_LAYOUT - {"contiguous"} and not operation.writes:
                 break
             op = operation.subject
         return None
@@ -188,6 +190,9 @@ class Layouts:
             return operation.keywords["dtype"].name.startswith("float")
         if operation.name in ("full", "tensor"):
             return any(type(getattr(node, "value", 0)) is float for node in ast.walk(op.node))
+        given = operation.operands[1:] if operation.name in ("to", "type") else ()
+        if any(self._dtypes.axis_of(each) != "device" for each in given):
+            return False
         subject = operation.subject
         is_kept = subject and ("k" in operation.letters or operation.name in _SAME_LAYOUT)
         return operation.name in _FLOATING or bool(
@@ -215,6 +220,6 @@ def _undetached(op: Op) -> Op:
 
 
 def _is_shape_of(size: Op, target: Op) -> bool:
-    member = size.args[0] if size.kind is Kind.CALL and len(size.args) == 1 else size
+    member = size.args[0] if size.kind is Kind.CALL and len(size.inputs) == 1 else size
     is_shape = member.kind is Kind.ATTRIBUTE and member.name in ("shape", "size")
     return is_shape and key(member.args[0]) == key(target)

@@ -121,6 +121,8 @@ def operation_result(operation: Operation, value: Evaluate) -> set[Atom]:
     if name == "to":
         named = [op for op in operation.operands[1:] if op.name.startswith(("int", "uint", "long"))]
         found |= {atom for op in named for atom in _of_dtype(op, value)}
+    if name in ("to", "type_as"):
+        found |= {atom for op in operation.operands[1:] for atom in value(op) & {Is.INTEGER}}
     data = operation.inputs[name == "full" :][:1] if name in ("tensor", "full") else ()
     if name in _INTEGER_RESULTS or any(map(_holds_integers, data)):
         found |= set() if "dtype" in operation.keywords else {Is.INTEGER}

@@ -112,8 +112,12 @@ class Temporaries:
             is_stored_back = user.name == "data" and user.node is user.statement  # `x.data += v`
             return used is user.args[1] and not is_stored_back
         if operation := self.operation(user, used):
+            # A tensor from an array has a version of its own, so a graph may hold it unnoticed.
+            is_wrapped = Is.ARRAY in self._program.local_value(used) and "t" in operation.letters
             is_alias = used in operation.aliased or used is operation.adopted
-            return operation.name in torch_ops.RESHAPES or (is_alias and self.is_kept(user))
+            return operation.name in torch_ops.RESHAPES or (
+                is_alias and (is_wrapped or self.is_kept(user))
+            )
         if callees := self.callees(user):
             parameters = [each for callee in callees for each in callee.parameters(used)]
             return not parameters or self._may_assign(user) or any(map(self.is_kept, parameters))

@@ -50,6 +50,7 @@ _FLAG_POSITIONS = {
     "threshold": 3,
     "rrelu": 4,
 }
+_SOMETIMES_ELEMENTWISE = ("max", "min", "equal", "frexp")
 _ALIASING_ALL = ("einsum", "broadcast_tensors", "meshgrid", "atleast", "module_load")
 AUTOGRAD_STATE = words("requires_grad grad grad_fn is_leaf volatile retains_grad _grad _version")
 # What says the same of `x` and of `x.data`, and holds no alias.
@@ -219,6 +220,12 @@ class Operation(NamedTuple):
         is_legacy = self.name == "new" or self.name.endswith("Tensor")
         given = self.operands[self.name == "new" :]
         return given[0] if is_legacy and len(given) == 1 else None
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Not for those that are so in only one of their forms."""
+        is_search = self.plain_name == "where" and len(self.inputs) != 3
+        return "e" in self.letters and self.name not in _SOMETIMES_ELEMENTWISE and not is_search
 
     @property
     def plain_name(self) -> str:

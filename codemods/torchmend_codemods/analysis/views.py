@@ -165,9 +165,15 @@ class Views:
             for source in (base,) if base else self._itself(op):
                 found += [each for each in definitions(source) if each not in found]
 
+    def behind(self, target: Op) -> Iterator[Op]:
+        """Like `chain`, for an activation that came through fields, containers and calls."""
+        history, has_node = self._activations.history(target), self._activations.has_node
+        return (op for op in history if self._base(op) and has_node(op))
+
     def computed_as_view(self, target: Op) -> Op | None:
         """What may have given it as a view of its own result, as `einsum` and `Linear` do."""
-        program, found = self._program, definitions(target)
+        program = self._program
+        found = list(dict.fromkeys((*definitions(target), *self._activations.history(target))))
         for op in found:
             operation, sources = program.operation(op), list[Op]()
             if operation:

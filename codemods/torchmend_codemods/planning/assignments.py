@@ -171,7 +171,7 @@ def against_repointing(facts: Facts, site: Site) -> Iterator[Obstacle | None]:
     if made := views.computed_as_view(site.receiver):
         detail = f"{place(made)} may give a view, whose gradient set_ would misroute"
         yield Obstacle(Cause.VIEW, detail, True)
-    if any(views.chain(site.receiver)):
+    if any(views.chain(site.receiver)) or any(views.behind(site.receiver)):
         yield Obstacle(Cause.VIEW, f"{name} is a view, whose gradient set_ would misroute", True)
     nearby = (*views.used_across(site.op, site.receiver), *views.kept(site.receiver))
     if earlier := next(iter(nearby), None) or views.in_callers(site.receiver, True):
@@ -239,6 +239,9 @@ def _against_value(facts: Facts, site: Site) -> Obstacle | None:
         and not operation.aliases
         and ("e" in operation.letters or operation.name in _RESOLVING)
     )
+    while operation and operation.aliased:  # The `imag` of a conjugate is negated lazily.
+        held |= program.value(operation.aliased[0]) & {Is.COMPLEX}
+        operation = program.operation(identity(operation.aliased[0]))
     if Is.COMPLEX in held | program.value(site.receiver) and not is_resolved:
         return Obstacle(Cause.SPECIAL_TENSOR, "set_ would drop a lazy conjugation", True)
     if program.features.has(Feature.FREED_STORAGE):

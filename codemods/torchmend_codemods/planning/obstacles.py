@@ -149,7 +149,7 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
         detail = f"the view from {place(asked)} gets no gradient once {name} is written"
         return Obstacle(Cause.WATCHED_VIEW, detail)
     if view is None and site.form is not Form.READ:
-        view = analysis.activations.split(target)
+        view = next(filter(views.is_brittle, views.behind(target)), None)
     if view is None:
         return None
     is_refused = views.is_brittle(view)

@@ -10,8 +10,9 @@ from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import EXITS
 from torchmend_codemods.analysis.handlers import is_caught
-from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key
+from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key, uses
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.sites import only_user
 from torchmend_codemods.analysis.values import Is, classes_in
@@ -59,7 +60,7 @@ def _finding(facts: Facts, call: Op) -> Finding:
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "the code catches what it raises for no tensor")
     elif _is_subclass(facts, call):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns a subclass into a plain tensor")
-    elif _may_be_none(facts, call.args[1]):
+    elif _may_be_none(facts, call):
         obstacle = Obstacle(Cause.NO_EQUIVALENT, "it also turns None into an empty tensor")
     elif "requires_grad" in flags and obstacles.may_run_in(
         facts, call.function, Context.FUNCTIONAL
@@ -69,6 +70,10 @@ def _finding(facts: Facts, call: Op) -> Finding:
         edits.append(_unwrapped(facts, call, flags.get("requires_grad")))
         edits += _without_idle_pairs(facts, call)
         edits += facts.once(_kept_imports)
+        if not _is_needless(facts, call) and obstacles.may_run_in(
+            facts, call.function, Context.TRACED
+        ):
+            obstacle = Obstacle(Cause.TRANSFORMED, "torch.jit.trace would record only `detach()`")
     volatile = call.keywords.get("volatile")
     if (
         volatile
@@ -96,10 +101,14 @@ def _is_subclass(facts: Facts, call: Op) -> bool:
     return is_cast or any(map(program.classes.is_tensor, classes))
 
 
-def _may_be_none(facts: Facts, tensor: Op) -> bool:
-    """Whether the code shows that, and the function never tests for it."""
-    program, name = facts.program, names.name_of(tensor)
-    tested = (each for op in tensor.function.body.ops if op.name == "test" for each in op.args)
+def _may_be_none(facts: Facts, call: Op) -> bool:
+    """Whether the code shows that, and the function never branches on it."""
+    program, name, tensor = facts.program, names.name_of(call.args[1]), call.args[1]
+    tests = call.function.body.named.get("test", ())
+    branching = (
+        op for op in tests if op.statement is call.statement or hasattr(op.statement, "test")
+    )
+    tested = (each for op in branching for each in op.args)
     if any(key(each) == key(tensor) for each in tested):
         return False
     if tensor.kind is Kind.ATTRIBUTE and not program.classes.class_of_self(tensor.args[0]):
@@ -114,9 +123,10 @@ def _may_be_none(facts: Facts, tensor: Op) -> bool:
         identity(tensor).method == "get" and len(identity(tensor).inputs) == 2
     ):
         return True
-    if any(op.literal is None for op in definitions(tensor)):
-        return True
-    return tensor.kind is Kind.PARAMETER and Is.NONE in program.value(tensor)
+    if tensor.kind is Kind.ATTRIBUTE:  # Many a field is None only until its first use.
+        given = (op for op in program.earlier_names(tensor) if op.kind is Kind.PARAMETER)
+        return any(Is.NONE in program.value(op) for op in given)
+    return Is.NONE in program.value(tensor)
 
 
 def _kept_imports(facts: Facts) -> list[KeepImport]:
@@ -159,7 +169,7 @@ def _is_needless(facts: Facts, call: Op) -> bool:
     """Whether the tensor needs no `detach()`. A view does, if it is kept or may become a leaf."""
     flag = call.keywords.get("requires_grad")
     as_leaf = bool(flag and flag.literal is not False) or facts.program.features.has(Feature.FLAGS)
-    is_kept = any(user.kind is Kind.STORE_ATTRIBUTE for user in call.users)
+    is_kept = any(user.kind in (Kind.STORE_ATTRIBUTE, *EXITS) for user, _ in uses(call))
     return is_fresh(facts, call.args[1], call, as_leaf or is_kept)
 
 
@@ -186,6 +196,8 @@ def _is_boolean(facts: Facts, flag: Op) -> bool:
             if not any(given):
                 return False
             found += [e for each in given if each for e in definitions(each) if e not in found]
+        elif op.name == "requires_grad" and facts.program.classes.class_of_self(op.args[0]):
+            found += [each for each in facts.program.earlier_names(op) if each not in found]
         elif type(op.literal) is not bool and op.name not in _BOOLEANS:
             return False
     return True

@@ -291,9 +291,8 @@ class Shapes:
             return Shape()
         if name in ("expand_as", "view_as"):
             return self.of(operands[-1], frame)
-        if "e" in operation.letters and name not in ("max", "min", "equal", "frexp"):
-            if name != "where" or len(operands) == 3:
-                return _broadcast([self.of(each, frame) for each in operation.inputs])
+        if operation.is_elementwise:
+            return _broadcast([self.of(each, frame) for each in operation.inputs])
         is_averaged = name.endswith(("_loss", "cross_entropy")) and len(operation.inputs) == 2
         if (
             (name in torch_ops.REDUCTIONS and len(operation.inputs) == 1)
