@@ -175,6 +175,8 @@ class CallGraph:
         elif cls:
             if name in _ON_INSTANCES:
                 self._on_instances(cls, _ON_INSTANCES[name], search)
+                if name == "__getitem__" and not self.classes.member(cls, "__iter__"):
+                    self._on_instances(cls, Kind.ELEMENT, search)  # Iteration falls back on it.
             elif name in OPERATOR_METHODS:
                 self._on_instances(cls, Kind.OPERATOR, search)
             if not name.startswith("__") or not name.endswith("__"):

@@ -166,8 +166,11 @@ class Construction:
         """Whether the project replaces one of torch's layers, or how it is built."""
         members = "|".join((*_BUILDING, *_REGISTERING, "__new__"))
         named = rf"[\w.]*\b{layer}"
-        patch = re.compile(rf"^\s*{named}(?:\.(?:{members})|(?<=\.{layer})) *= |setattr\({named},")
-        likely = re.compile(rf"{layer}(?:(?:\.\w+)? *= |,)")
+        patch = re.compile(
+            rf"^\s*{named}(?:\.(?:{members})|(?<=\.{layer})) *= "
+            rf"""|(?:setattr|patch|patch\.object)\(["']?{named}\b"""
+        )
+        likely = re.compile(rf"""{layer}(?:(?:\.\w+)?(?: *= |["'])|,)""")
         lines = (
             file.source.line(file.source.line_at(match.start()))
             for file in self._program.project.mentioning(layer)

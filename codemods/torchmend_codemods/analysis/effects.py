@@ -247,6 +247,7 @@ class Effects:
         is_running = name in _RUNNING_MODULES or is_explicit
         modules += [op for op in call.inputs[1:] if is_running or self._gradients.is_run(op, call)]
         yield from (place.plus(ANY) for module in modules for place in named(module))
+        yield from () if dotted or call.method else named(callee)  # A `partial` holds arguments.
         yield from (place for given in call.inputs[1:] for place in named(given))
         if not all(isinstance(a, Layer) and a.name in torch_ops.PLAIN_LAYERS for a in value):
             yield Place(call)

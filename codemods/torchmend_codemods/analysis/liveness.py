@@ -324,7 +324,7 @@ class Liveness:
         dotted = self._program.symbols.callee(op)
         if dotted in library.COLLECTING | library.JOINING or op.method in library.CONTAINER_METHODS:
             return True
-        return bool(self._program.callees(op)) and overlap(
+        return bool(dotted == "functools.partial" or self._program.callees(op)) and overlap(
             self._places.of(op), self._places.named(alias)
         )
 
@@ -388,7 +388,7 @@ class Liveness:
             return Conflict(Why.REPEATED, saver), []
         return None, [
             (call.op, each, keeper)
-            for call in graph.callers(function, bool(own)).calls
+            for call in graph.callers(function, bool(own) or _is_closure(function)).calls
             for keeper in keepers
             if keeper or effects.goes_on(call.op)
             for alias in outer
@@ -400,6 +400,10 @@ def _users(alias: Op) -> Iterator[Op]:
     """A method call counts as one use."""
     for use in alias.users:
         yield from use.calls() if use.kind is Kind.ATTRIBUTE and any(use.calls()) else (use,)
+
+
+def _is_closure(function: Function) -> bool:
+    return bool(function.outer and function.outer.outer and not function.owner)
 
 
 def _is_layer(function: Function) -> bool:

@@ -31,7 +31,9 @@ from torchmend_codemods.analysis.values import (
 GRAD = "grad"
 _HEIGHT = 3  # A longer path ends in ANY, which gives the lattice a finite height.
 _INSIDE = torch_ops.PARAMETER_LISTS | torch_ops.BUFFER_LISTS | {"state_dict", "get_parameter"}
-_HANDING_ON = library.COLLECTING | library.JOINING | {"copy.copy", "typing.cast"}
+_HANDING_ON = (
+    library.COLLECTING | library.JOINING | {"copy.copy", "typing.cast", "functools.partial"}
+)
 _HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
 _OF_HOLDERS = _INSIDE | torch_ops.PARAMETER_NAMES | {"data", "step", "param_groups"}
 _PLAIN = frozenset({Is.NUMBER, Is.TEXT})
@@ -205,7 +207,9 @@ class Places:
         value = self._program.known if is_given else self._program.local_value
         owners = value(container) if special else ()
         own = classes_in(owners)
-        runs_code = any(classes.member(cls, special) and not classes.is_module(cls) for cls in own)
+        spelled = (special, "__getitem__") if special == "__iter__" else (special,)
+        plain = (cls for cls in own if not classes.is_module(cls))
+        runs_code = any(classes.member(cls, name) for cls in plain for name in spelled)
         return whole | {each.plus(ANY) for each in whole} if runs_code else whole
 
     def _attribute(self, owner: Op, name: str) -> set[Place]:

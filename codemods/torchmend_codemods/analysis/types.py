@@ -323,11 +323,13 @@ class Types:
             elif not method.has_decorator("setter", "deleter"):
                 found.add(Method(method, cls))
         for store in self._classes.fillings(cls, name):
+            types = (
+                self if self._local is not self and self._is_given(store.stored) else self._local
+            )
             if store.kind is Kind.STORE_ITEM:
-                found |= self._local._stored_item(store, self._local.value(store.args[0]))
+                found |= types._stored_item(store, self._local.value(store.args[0]))
                 continue
-            is_given = self._local is not self and self._is_given(store.args[1])
-            stored = (self if is_given else self._local).value(store.args[1])
+            stored = types.value(store.stored)
             found |= (
                 {Is.BUFFER, *(stored & TRAITS)} if torch_ops.registers_buffer(store) else stored
             )
