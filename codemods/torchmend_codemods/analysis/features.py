@@ -195,4 +195,13 @@ class Features:
         if any(map(mentioning, feature.words)):
             return True
         files = (file for word in feature.candidates for file in mentioning(word))
-        return any(re.search(feature.pattern, file.text) for file in dict.fromkeys(files))
+        found = (
+            m for file in dict.fromkeys(files) for m in re.finditer(feature.pattern, file.text)
+        )
+        return not all(map(_is_commented, found))
+
+
+def _is_commented(match: re.Match[str]) -> bool:
+    """Whether it lies within a line that is only a comment."""
+    before = match.string[match.string.rfind("\n", 0, match.start()) + 1 : match.start()]
+    return before.lstrip().startswith("#") and "\r" not in before and "\n" not in match[0]
