@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torchmend_codemods.analysis import library, names, torch_ops
+from torchmend_codemods.analysis.calls import results_of
 from torchmend_codemods.analysis.gradients import HOLDING, Gradients, held
-from torchmend_codemods.analysis.ir import Kind, Op, is_sliced
+from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, is_sliced, key
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
-from torchmend_codemods.analysis.values import Is, Layer
+from torchmend_codemods.analysis.values import Is, Layer, classes_in, leaves
 
+_KEEPING = ("functools.", "types.", "collections.", "itertools.", "torch.distributions.")
+_NO_ACTIVATIONS = torch_ops.METADATA | torch_ops.AUTOGRAD_STATE | torch_ops.BUFFER_NAMES
 # A value, and whether the tensor was computed from it.
 _Step = tuple[Op, bool]
 
@@ -30,16 +33,14 @@ class Activations:
         if self._gradients.is_leaf(op):
             return op if is_input else None, []
         is_off = program.operations.is_grad_off(op)
-        if op.kind in HOLDING:
-            return None, [(each, is_input or is_sliced(op)) for each in held(op)]
+        if (holders := self._holders(op)) is not None:
+            return None, [(each, is_input or is_sliced(op)) for each in holders]
         if operation := program.operation(op):
             if "d" not in operation.letters or is_off:
                 return None, []
             is_same = operation.writes or operation.name in torch_ops.SAME_OR_COPY
             inputs = operation.aliased or operation.inputs
             return None, [(each, is_input or not is_same) for each in inputs]
-        if collected := _collected(program, op):
-            return None, [(each, is_input) for each in collected]
         if op.kind is Kind.CALL and is_off:
             return None, []
         if op.kind is Kind.CALL and op.inputs[1:] and self.runs_layer(op):
@@ -61,21 +62,69 @@ class Activations:
         return pending
 
     def _earlier(self, op: Op) -> Iterable[Op]:
+        if (holders := self._holders(op)) is not None:
+            return holders
+        if operation := self._program.operation(op):
+            return operation.aliased if "d" in operation.letters else ()
+        return self._program.earlier_names(op)
+
+    @memo
+    def _holders(self, op: Op) -> Sequence[Op] | None:
+        """What a container or a record is made of, or what a part comes from. Else None."""
         program = self._program
+        if op.kind in (Kind.ATTRIBUTE, Kind.ITEM) and (results := results_of(program.callees(op))):
+            return results
         if op.kind in HOLDING:
             is_copied = op.kind is Kind.STORE_ITEM and self._gradients.is_tensor(op.args[0])
             return op.args[:1] if is_copied else held(op)
-        if operation := program.operation(op):
-            return operation.aliased if "d" in operation.letters else ()
-        return _collected(program, op) or program.earlier_names(op)
+        if op.kind is Kind.ATTRIBUTE:
+            return None if op.name in torch_ops.VIEW_ATTRIBUTES else self._stored_in(op)
+        if op.method in library.CONTAINER_METHODS and not program.callees(op):
+            return (op.receiver, *op.args[2:])
+        dotted = program.symbols.callee(op)
+        if dotted in library.COLLECTING | library.JOINING:
+            return (*library.iterated(dotted, op), *op.keywords.values())
+        return op.inputs[1:] if builds_object(program, op) else None
+
+    def _stored_in(self, field: Op) -> list[Op]:
+        """What its class or its file stores there, or what its record was made with."""
+        program, owner = self._program, field.args[0]
+        if field.name in _NO_ACTIVATIONS or program.symbols.dotted(field):
+            return []
+        classes = set(classes_in(program.known(owner)))
+        stores = field.function.module.named(field.name) if classes else ()
+        found = [*program.earlier_names(field)] + [
+            op.stored
+            for op in (*stores, *field.function.body.named[field.name])
+            if op.kind is Kind.STORE_ATTRIBUTE
+            if key(op.args[0]) == key(owner) or classes & {*classes_in(program.known(op.args[0]))}
+        ]
+        makers = definitions(owner) * (not found and owner is not field.function.this)
+        for op in makers:
+            if builds_object(program, op):
+                found += [op.keywords[field.name]] if field.name in op.keywords else op.args[1:]
+            elif op.kind is Kind.CALL and self.runs_layer(op):
+                found.append(op)
+            elif op.kind is not Kind.ATTRIBUTE:
+                earlier = (e for each in program.earlier_names(op) for e in definitions(each))
+                makers += [each for each in dict.fromkeys(earlier) if each not in makers]
+        return found
 
     def runs_layer(self, call: Op) -> bool:
-        called = () if self._program.symbols.callee(call) else self._program.known(call.args[0])
+        program = self._program
+        if dotted := program.symbols.callee(call):
+            given = (atom for op in call.args[1:] for atom in leaves(program.local_value(op)))
+            return dotted == "functools.reduce" and any(map(program.is_module, given))
+        called = program.known(call.args[0])
         is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
         return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
 
 
-def _collected(program: Program, op: Op) -> tuple[Op, ...]:
-    """The arguments whose items the like of `list` or `zip` hands on."""
-    dotted = program.symbols.callee(op)
-    return library.iterated(dotted, op) if dotted in library.COLLECTING | library.JOINING else ()
+def builds_object(program: Program, op: Op) -> bool:
+    """Whether it calls a class, or something of a library's that may keep its arguments."""
+    if op.kind is not Kind.CALL or not op.inputs[1:]:
+        return False
+    if dotted := program.symbols.callee(op):
+        return dotted.startswith(_KEEPING) and dotted != "functools.reduce"
+    value = program.local_value(op.args[0])
+    return any(a is Is.RECORD or (isinstance(a, Function) and a.is_class) for a in value)

@@ -6,6 +6,7 @@ There are few of those, so the search starts from them, and goes against the flo
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -29,6 +30,8 @@ from torchmend_codemods.analysis.values import (
 )
 
 _CALLED = ("backward", "manual_backward", "grad")
+_RENAMED = re.compile(r"grad as (\w+)")
+_SHARED = (Kind.ATTRIBUTE, Kind.FREE, Kind.PARAMETER)
 _MAY_CARRY = TENSORS - {Is.PARAMETER, Is.BUFFER, Is.GRADIENT} | {Is.UNKNOWN, Is.CONTAINER}
 
 
@@ -53,8 +56,9 @@ class Backward:
         project = self._program.project
         words = ("backward", "manual_backward", "autograd")
         for file in dict.fromkeys(file for word in words for file in project.mentioning(word)):
-            named = ((at, at + len(word)) for word in _CALLED for at in file.offsets(word))
             text = file.text
+            called = (*_CALLED, *_RENAMED.findall(text))
+            named = ((at, at + len(word)) for word in called for at in file.offsets(word))
             offsets = [
                 at
                 for at, end in named
@@ -121,6 +125,8 @@ class Backward:
             and op is not op.function.this
         ):
             return [step._replace(op=given) for given in program.graph.arguments(op) if given]
+        if op.kind is Kind.COLLECT and op in op.function.body.variables:
+            return [_Step(each, step.is_loss, False, True) for each in self._filled_by_callees(op)]
         if op.kind is Kind.FREE:
             bound = filter(self._may_carry, program.symbols.bindings(op))
             filled = self._fillings(op.function.module, op.name) if step.is_loss else ()
@@ -161,10 +167,22 @@ class Backward:
 
     @memo
     def _fillings(self, module: Module, name: str) -> list[Op]:
-        """Where functions put something into an outer variable's container."""
-        loads = (op for op in module.named(name) if op.kind is Kind.FREE)
+        """Where functions set an outer variable, or put something into its container."""
+        named = list(module.named(name))
+        loads = (op for op in named if op.kind is Kind.FREE)
         stores = (user for op in loads for user in op.users if user.kind is Kind.STORE_ITEM)
-        return [store for store in stores if store.args[0].name == name]
+        filled = [store for store in stores if store.args[0].name == name]
+        return filled + [op for op in named if op.kind is Kind.STORE_FREE]
+
+    def _filled_by_callees(self, container: Op) -> Iterator[Op]:
+        """Where the functions that are handed a container put something into it."""
+        holders = [container]
+        for holder in holders:
+            for user, used in uses(holder):
+                is_filled = user.kind is Kind.STORE_ITEM and user.args[0] is used
+                yield from [user] * (is_filled and holder is not container)
+                given = (p for call in self._program.callees(user) for p in call.parameters(used))
+                holders += [each for each in given if each not in holders]
 
     def _is_computed(self, call: Op) -> bool:
         """Whether the receiver of a call may have a graph, as a tensor or a distribution does."""
@@ -257,7 +275,7 @@ class Backward:
 
     def _is_shared(self, store: Op) -> bool:
         is_item = store.kind is Kind.STORE_ITEM
-        return not is_item or outermost(store.args[0]).kind in (Kind.ATTRIBUTE, Kind.FREE)
+        return not is_item or outermost(store.args[0]).kind in _SHARED
 
     def _keeps_graph(self, store: Op) -> bool:
         value = store.stored

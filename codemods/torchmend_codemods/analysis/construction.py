@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.calls import is_spread
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, is_spread
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import (
     ANY,
@@ -230,7 +230,8 @@ class Construction:
         if start.kind not in (Kind.STORE_ATTRIBUTE, Kind.STORE_ITEM):
             return False
         owner, earlier = identity(start.args[0]), before([start])
-        is_own = owner is start.function.this or self._is_new(owner)
+        is_built = owner is start.function.this and start.function.name in CONSTRUCTORS
+        is_own = is_built or self._is_new(owner)
         handed = (
             user
             for user, used in uses(owner)
@@ -429,6 +430,9 @@ class Construction:
             TRAITS - {Is.FOREIGN, Is.INTEGER}
         ):
             return None
+        stores = self._stores(target.function).get(key(target), ())
+        if earlier := [each for each in stores if each.index < target.index]:
+            return self._slot_of_store(earlier[-1]) if dominates(earlier[-1], target) else None
         found: set[Slot | None] = set()
         atoms = self._module_of(target)
         for atom in atoms - {Is.MODULE} if len(atoms) > 1 else atoms:
@@ -473,6 +477,7 @@ class Construction:
             flag = made.argument(1, "requires_grad") if made.kind is Kind.CALL else None
             is_plain = self._program.symbols.callee(made).endswith(".Parameter")
             is_plain = is_plain and (not flag or isinstance(flag.literal, bool))
+            is_plain = is_plain and "**" not in made.keywords and not any(map(is_spread, made.args))
             if made.literal is not None:
                 found.add(Slot(False, not flag or flag.literal is True) if is_plain else None)
         return found.pop() if len(found) == 1 else None

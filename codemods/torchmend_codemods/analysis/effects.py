@@ -175,7 +175,7 @@ class Effects:
         backward, ops = self._backward, function.body.ops
         found = [op for op in ops if backward.is_differentiated(op) or op in backward.stashing]
         dropped = [op for op in ops if op.kind is Kind.CALL and not op.users]
-        found += [op for op in dropped if self._is_caught(op)]
+        found += [op for op in ops if op.kind is Kind.CALL and self._is_caught(op)]
         ends = [op for op in dropped if self._gradients.may_differentiate(op)]
         ends += [*function.body.exits, *(op for op in ops if op in backward.stashing)]
         ends += [op for op in ops if op.kind in STORES and backward.may_matter(op)]
@@ -221,9 +221,15 @@ class Effects:
         return operands + [op] * ("r" in operation.letters)
 
     def _is_caught(self, call: Op) -> bool:
-        """Whether a forward hook may keep the graph of a call whose result is dropped."""
-        is_dropped = not call.users and not call.method and call.inputs[1:]
-        return bool(is_dropped) and self._program.features.has(Feature.FORWARD_HOOKS)
+        """Whether a forward hook may keep the graph of a call whose result leads to no loss."""
+        if (
+            call.method
+            or not call.inputs[1:]
+            or not self._program.features.has(Feature.FORWARD_HOOKS)
+        ):
+            return False
+        is_training = "backward" in call.function.body.named
+        return not call.users or (is_training and not self._gradients.sinks(call))
 
     def _saved_by_unseen(self, call: Op) -> Iterator[Place]:
         program, named = self._program, self._places.named
@@ -245,12 +251,19 @@ class Effects:
         is_method = call.method and not is_layer and not self._is_child(callee)
         modules = [] if dotted else [call.receiver if is_method else callee]
         is_running = name in _RUNNING_MODULES or is_explicit
-        modules += [op for op in call.inputs[1:] if is_running or self._gradients.is_run(op, call)]
+        modules += [op for op in call.inputs[1:] if is_running or self._may_be_run(op, call)]
         yield from (place.plus(ANY) for module in modules for place in named(module))
         yield from () if dotted or call.method else named(callee)  # A `partial` holds arguments.
         yield from (place for given in call.inputs[1:] for place in named(given))
         if not all(isinstance(a, Layer) and a.name in torch_ops.PLAIN_LAYERS for a in value):
             yield Place(call)
+
+    def _may_be_run(self, argument: Op, call: Op) -> bool:
+        """Whether it is a model, by its name or by its type."""
+        is_module = self._program.is_module
+        return self._gradients.is_run(argument, call) or any(
+            map(is_module, self._program.known(argument))
+        )
 
     def _is_child(self, callee: Op) -> bool:
         """Whether `self.x` is a stored object, and not a method that may use all of self."""
@@ -275,7 +288,7 @@ class Effects:
         for carrier, user, backward, closes in strong:
             during = before([user], carrier.bit)
             found.append(Window(during | user.bit * (not closes), user.bit, backward))
-        if not weak and self._is_caught(op) and not op.users:
+        if not weak and self._is_caught(op):
             passes = [each for each in function.body.ops if gradients.is_backward(each)]
             found += [Window(after(op, bits(passes)) & before([each]), 0, each) for each in passes]
         unfreed = after(op, bits(freeing)) if weak else 0

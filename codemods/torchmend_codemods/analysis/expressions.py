@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torchmend_codemods.analysis.builder import Builder
-from torchmend_codemods.analysis.ir import ANY, Block, Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import ANY, Block, Function, Kind, Op, definitions, identity
 from torchmend_codemods.errors import SourceError
 from torchmend_codemods.source import MAX_NESTING, TOO_DEEP
 
@@ -46,7 +46,7 @@ _SEQUENCES = (ast.Tuple, ast.List)
 
 
 class Expressions(Builder):
-    FILLING = frozenset(("append", "appendleft", "extend", "insert", "clear"))
+    FILLING = frozenset(("append", "appendleft", "extend", "insert", "update", "clear"))
     _lowerings: ClassVar[dict[type, Any]] = {}
 
     def __init__(self, function: Function) -> None:
@@ -115,7 +115,10 @@ class Expressions(Builder):
         if keywords:
             self.add_keywords(call, keywords)
         if isinstance(node.func, ast.Attribute) and name in self.FILLING:
-            self._fill(node, node.func.value, callee, given)
+            self._fill(call, node.func.value)
+        if is_method and name == "step" and given and "scaler" in _last_name(node.func).lower():
+            # A gradient scaler steps the optimizer that it is given.
+            self.emit(Kind.CALL, node, "", (self.emit(Kind.ATTRIBUTE, node, name, (given[0],)),))
         return call
 
     def _mapped(self, node: ast.Call, function: Op, *iterables: Op) -> Op:
@@ -130,18 +133,30 @@ class Expressions(Builder):
         result = self.emit(Kind.CALL, node, "", (function, *items))
         return self._collected(node, growing, result, [head], contexts)
 
-    def _fill(self, node: ast.Call, container: ast.expr, method: Op, given: list[Op]) -> None:
-        if method.name == "clear":
+    def _fill(self, call: Op, container: ast.expr) -> None:
+        if isinstance(container, ast.IfExp):
+            self._fill(call, container.body)
+            self._fill(call, container.orelse)
+        elif call.method == "clear":
             self.empty(container)
-        elif given:
-            item = given[-1]
-            if method.name == "extend":
-                item = self.emit(Kind.ELEMENT, node, "*", (item,))
-            filled = self.store_item(node, container, (method.args[0], item), ANY)
+        elif item := self._added(call):
+            filled = self.store_item(call.node, container, (self._at[container], item), ANY)
             whole = holder(container)
             known = self.variables.get(whole.id) if isinstance(whole, ast.Name) else self._at[whole]
             if whole is not container and known:
-                self.store_item(node, whole, (known, filled), ANY)
+                self.store_item(call.node, whole, (known, filled), ANY)
+
+    def _added(self, call: Op) -> Op | None:
+        """What a method puts into its container."""
+        node, given = call.node, call.args[1:]
+        if call.method == "extend" and given:
+            return self.emit(Kind.ELEMENT, node, "*", given[-1:])
+        if call.method != "update":
+            return given[-1] if given else None
+        if not _updates_dict(call):
+            return None
+        items = [self.emit(Kind.ELEMENT, node, "*", (each,)) for each in given]
+        return self.emit(Kind.PHI, node, "", (*items, *call.keywords.values()))
 
     def empty(self, container: ast.expr) -> None:
         if isinstance(container, ast.Name) and container.id in self.variables:
@@ -396,6 +411,22 @@ def holder(container: ast.expr) -> ast.expr:
             container = getattr(method, "value", container)
         else:
             return container
+
+
+def _updates_dict(call: Op) -> bool:
+    """Whether an `update` is a dictionary's. Meters, bars and averages have one too."""
+    parts = [each for op in (call.receiver, *call.args[1:]) for each in definitions(op)]
+    spelled = ((op.args[0] if op.kind is Kind.CALL else op).name for op in parts)
+    is_named = any(
+        name.lower().endswith(("dict", "losses")) for name in (*spelled, _last_name(call.node.func))
+    )
+    return is_named and not call.args[2:] and bool(call.inputs[1:])
+
+
+def _last_name(method: ast.expr) -> str:
+    """The b of `a.b.method`."""
+    receiver = getattr(method, "value", None)
+    return getattr(receiver, "attr", "") or getattr(receiver, "id", "")
 
 
 def _key(index: Op) -> str:

@@ -67,7 +67,8 @@ class Feature(Enum):
     GRADIENT_GRAPHS = (
         "",
         "create_graph grad backward",
-        r"create_graph\s*=\s*(?!False)|\.grad *[-+*/]?= *(?![ =]|None)|backward\([^()=]*,[^()=]*,"
+        r"create_graph(?!\s*=\s*False)|\.grad(?:,[\w., ]*)? *[-+*/]?= *(?![ =]|None)"
+        r"|backward\([^()=]*,[^()=]*,"
         # An in-place operation with more than numbers, on a gradient or on a name for one.
         r"|\.grad\.\w+_\((?![-\d.,e ]*\))"
         r"|(?<!\w)(\w+) *= *[\w.]+\.grad\s[\s\S]{0,500}?\b\1(?:\.\w+_\(| *[-+*/]=)",
@@ -100,7 +101,7 @@ class Feature(Enum):
     ASKED_GRADIENTS = (
         "",
         "autograd backward",
-        r"\bgrad(?:\(| as )|autograd(?:\.| import .*)\bgrad\b"
+        r"\bgrad(?:\(| as )|autograd(?:\.| import .*)\b(?:grad|functional)\b"
         r"|backward\((?:[^()]|\([^()]*\))*inputs *=",
     )
     # A mode that can tell a tensor from its `data`.

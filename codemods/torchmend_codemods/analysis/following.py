@@ -12,7 +12,7 @@ from torchmend_codemods.analysis.calls import (
     Context,
     is_spread,
 )
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, is_sliced, uses
 from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.values import Method
 
@@ -36,6 +36,11 @@ _PASSING_ON |= torch_ops.words("types.MethodType functools.wraps")
 _INSPECTING = torch_ops.words("isinstance issubclass hasattr callable print type len super id")
 _KEEPING_LAYERS = torch_ops.words("ModuleList ModuleDict") | torch_ops.LAYER_WRAPPERS
 
+# The indices by which a tuple gives the value, and then those of each container around that tuple.
+# Empty where the value is in no tuple, or the search has lost count.
+_Slots = tuple[frozenset[str], ...]
+_MOST_SLOTS = 3
+
 
 class Follower:
     """Follows one function, class or instance to the operations that use it."""
@@ -46,7 +51,7 @@ class Follower:
         self.contexts: set[Context] = set()
         self.is_lost = False
         self._graph, self._symbols, self._types = graph, graph.symbols, graph.types
-        self._seen: set[tuple[Op, Kind]] = set()
+        self._seen: set[tuple[Op, Kind, _Slots]] = set()
 
     def follow(self, start: Op, this: Op | None, takes_this: bool) -> None:
         """`start` is the function, bound to `this` if it is a method."""
@@ -133,7 +138,7 @@ class Follower:
             for leaving in _exits_of(user.receiver):
                 self.calls.append(Call(leaving, function, this, user.args[2:], takes_this, user))
             self.calls.append(Call(user, function, this, None, takes_this))
-        elif user.method == "apply":
+        elif user.method == "apply" and len(user.inputs) == 2:
             self.calls.append(Call(user, function, this, (user.receiver,), takes_this))
         elif dotted not in _INSPECTING and not dotted.startswith("torch.nn."):
             self.calls.append(Call(user, function, this, None, takes_this))
@@ -173,19 +178,21 @@ class Follower:
 
     def _flow(self, start: Op, wanted: Kind) -> Iterator[tuple[Op, Op]]:
         """Each use of the value that does not just pass it on, with the input that holds it."""
-        stack, seen = [start], self._seen
+        stack: list[tuple[Op, _Slots]] = [(start, ())]
         while stack:
-            op = stack.pop()
-            if (op, wanted) in seen:
+            op, slots = stack.pop()
+            if (op, wanted, slots) in self._seen or (op, wanted, ()) in self._seen:
                 continue
-            seen.add((op, wanted))
-            stack += self._symbols.loads(op)
+            self._seen.add((op, wanted, slots))
+            stack += ((each, slots) for each in self._symbols.loads(op))
             for user, used in uses(op):
+                if (inside := _slots_after(user, used, slots)) is None:
+                    continue
                 onward = self._onward(user, used, wanted)
                 is_wanted = user.kind is wanted is not Kind.CALL or self._advances(user, wanted)
                 if onward is None or is_wanted or user.name == "forward":
                     yield user, used
-                stack += onward or ()
+                stack += ((each, inside) for each in onward or ())
 
     def _onward(self, user: Op, used: Op, wanted: Kind) -> list[Op] | None:
         """The operations that `user` hands the value to."""
@@ -224,6 +231,25 @@ class Follower:
         if callees and not self.is_followed:
             return None
         return [each for call in callees for each in call.parameters(used)] if callees else None
+
+
+def _slots_after(user: Op, used: Op, slots: _Slots) -> _Slots | None:
+    """Where the value is in what `user` hands on. None if that takes another item of its tuple."""
+    kind = user.kind
+    if kind is Kind.COLLECT and user.name == "tuple" and not slots:
+        found = [at for at, each in enumerate(user.args) if each is used]
+        return (frozenset(str(n) for at in found for n in (at, at - len(user.args))),)
+    if not slots or kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_FREE, Kind.RETURN):
+        return slots
+    is_stored = kind is Kind.STORE_ITEM and identity(user.args[0]).kind is not Kind.ITEM
+    if kind is Kind.COLLECT or (is_stored and user.stored is used):
+        return (*slots, frozenset()) if len(slots) < _MOST_SLOTS else ()
+    if kind in (Kind.ITEM, Kind.UNPACK, Kind.ELEMENT) and not is_sliced(user):
+        is_negated = user.args[-1].name == "neg" and kind is Kind.ITEM
+        index = f"-{user.args[-1].args[0].literal}" if is_negated else user.name
+        is_other = not slots[1:] and index.lstrip("-").isdigit() and index not in slots[0]
+        return None if is_other else slots[:-1]
+    return ()
 
 
 def _exits_of(stack: Op) -> list[Op]:

@@ -129,7 +129,7 @@ class Gradients:
         return any(map(_is_told, (op, *(each for call in calls for each in call.parameters(op)))))
 
     def is_backward(self, op: Op) -> bool:
-        if op.kind is not Kind.CALL or not op.args[0].name.endswith(("backward", "grad")):
+        if op.kind is not Kind.CALL or (op.method and not op.method.endswith(("backward", "grad"))):
             return False
         dotted = self._program.symbols.callee(op)
         return dotted in ("torch.autograd.grad", "torch.autograd.backward") or (
@@ -176,7 +176,7 @@ class Gradients:
             return set(), []
         if kind is Kind.ITEM and user.args[0] is not used and not self.is_tensor(used):
             return set(), []
-        return set(), [user] if kind in HOLDING or kind is Kind.DEFINE else []
+        return set(), [user] if kind in HOLDING or kind in (Kind.DEFINE, Kind.ENTER) else []
 
     def _is_detached_part(self, part: Op) -> bool:
         """Whether a function returns a tuple with no graph at this position."""

@@ -36,10 +36,11 @@ class Hooks:
         while target not in target.function.body.variables and (
             operation := program.operation(target)
         ):
-            if not operation.aliased or self._gradients.is_cut(target):
+            if not operation.aliased or target.name == "data":
                 return False
             target = operation.aliased[0]
-        return self._activations.has_node(target)
+        is_hooked = self._gradients.is_hooked(target) and not self._gradients.is_leaf(target)
+        return is_hooked or self._activations.has_node(target)
 
     def watch_view_of(self, target: Op) -> bool:
         """Whether a view of such a field is hooked, outside the function that takes it."""

@@ -31,7 +31,8 @@ _FACTORY = re.compile(r"defaultdict\((?!\s*(?:list|dict|set|int|float|str)?\s*\)
 _IMPORTS_TORCH = re.compile(r"^(?:import|from) torch\b", re.MULTILINE)
 # A method's text, up to where it stores on `self` or calls one of its methods.
 _KEEPS = re.compile(
-    r"(?<=def )(?s:(?!def ).)*?(?:self\.[^\n(]*= |self\.\w+\(|\.append\(|setattr|setdefault)"
+    r"(?<=def )(?s:(?!def ).)*?(?:self\.[^\n(]*= |self\.\w+\(|\] = "
+    r"|\.(?:append|update)\(|setattr|setdefault)"
 )
 _OF_DISTRIBUTIONS = torch_ops.words("probs logits scale_tril covariance_matrix precision_matrix")
 _PROPERTIES = ("property", "cached_property", "lazy_property")

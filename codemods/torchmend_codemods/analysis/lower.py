@@ -293,6 +293,8 @@ def _assigned(statements: Sequence[Any]) -> Iterator[str]:
                 yield target.id
             elif isinstance(target, (ast.Subscript, ast.Starred)):
                 targets.append(target.value)
+            elif isinstance(target, ast.IfExp):
+                targets += (target.body, target.orelse)
             else:
                 targets += getattr(target, "elts", ())
         for field in ("body", "orelse", "finalbody", "handlers", "cases"):

@@ -143,5 +143,10 @@ class Operations:
     @memo
     def switches(self, function: Function) -> bool:
         """Whether a statement, not a block, sets the mode."""
-        switches = function.body.named.get("set_grad_enabled", ())
-        return any(not call.users for op in switches for call in op.calls())
+        named = function.body.named
+        calls = (call for name in _ENABLING for op in named.get(name, ()) for call in op.calls())
+        return any(
+            any(user.method == "enter_context" for user in call.users)
+            or (not call.users and bool(call.inputs[1:]))
+            for call in calls
+        )

@@ -22,7 +22,6 @@ from torchmend_codemods.analysis.values import (
     TENSORS,
     Instance,
     Is,
-    Layer,
     classes_in,
     is_only,
     leaves,
@@ -228,6 +227,8 @@ class Places:
         is_own = True
         if op.kind is Kind.OPERATOR and op.node is op.statement and self._program.callees(op):
             yield from self.named(op.args[0])
+        elif op.kind is Kind.OPERATOR and self._joins_containers(op):
+            yield from (place for part in op.args for place in self.named(part))
         elif operation:
             sources = () if operation.name == "numpy" else operation.aliased
             yield from (place for source in sources for place in self.named(source))
@@ -249,6 +250,10 @@ class Places:
             is_own = False
         if is_own:
             yield Place(op)
+
+    def _joins_containers(self, operator: Op) -> bool:
+        is_joining = operator.name.startswith(("add", "bitwise_or"))
+        return is_joining and Is.CONTAINER in self._program.local_value(operator)
 
     def _alias(self, place: Place) -> Iterator[Place]:
         yield place
@@ -366,9 +371,7 @@ class Places:
     def has_parameters(self, op: Op) -> bool:
         """Whether it is a module, an optimizer or a list of parameters, by type or by name."""
         for atom in leaves(self._program.local_value(op)):
-            if atom is Is.PARAMETER or atom is Is.MODULE or isinstance(atom, Layer):
-                return True
-            if isinstance(atom, Instance) and self._program.classes.is_module(atom.cls):
+            if atom is Is.PARAMETER or self._program.is_module(atom):
                 return True
             if atom is Is.TENSOR and op.kind is Kind.COLLECT:
                 return True

@@ -95,6 +95,11 @@ class Program:
         built = self.classes.built_by_name(cls) if any(files) else ()
         return any(self.operations.grad_mode(op) == "inference_mode" for op in built)
 
+    def is_module(self, atom: Atom) -> bool:
+        if isinstance(atom, Instance):
+            return self.classes.is_module(atom.cls)
+        return atom is Is.MODULE or isinstance(atom, Layer)
+
     def may_be_tensor(self, op: Op) -> bool:
         value = self.local_value(op)
         return not value.isdisjoint(TENSORS) or Is.UNKNOWN in value or not kinds(value)

@@ -265,7 +265,9 @@ class Purity:
         if self._may_be_own_method(op):
             # No tensor's method that gives a new value is called for nothing, as a set's `add` is.
             is_dropped = not op.users and not op.method.endswith("_")
-            if is_dropped or self._laziness.may_cache(op.args[0], (op.method,)):
+            owner = program.known(op.receiver) if program.operation(op) else ()
+            is_layer = any(map(program.is_module, owner))
+            if is_dropped or is_layer or self._laziness.may_cache(op.args[0], (op.method,)):
                 return False
         if operation := program.operation(op):
             return operation.name not in torch_ops.FLAG_SETTERS and operation.name != "backward"
@@ -282,6 +284,8 @@ class Purity:
         if dotted:
             return dotted in _PLAIN_FUNCTIONS or dotted.startswith(_PLAIN_MODULES)
         if program.callees(op):
+            if any(map(program.is_module, program.local_value(op.args[0]))):
+                return False  # Pruning and weight norms keep what their hooks compute.
             functions = [call.function for call in program.all_callees(op)]
             return bool(functions) and not any(
                 f.is_wrapped or self._impure.ask(f) for f in functions

@@ -27,17 +27,34 @@ _VALUE = r"[^\n]*(?:[(\[{,]\n[^\n]*)?"
 _STORING = re.compile(rf"{_STORE}{_VALUE}\Z")
 _BINDING = re.compile(rf"\n[ \t]*(?:for )?([\w, ()]+?) (?:=|in) {_VALUE}\Z")
 _TYING = re.compile(r"(?:\.\w+|\]) *= *[\w.]+\n")  # The weight itself is stored.
+_DEFINED = re.compile(r"self\.(\w+) = [\w.]*Parameter\(")
+_VIEWED = re.compile(rf"{_NO_VIEW}[.\[]")
 _REACH = 200
 
 
-def files(project: Project) -> list[Module]:
-    return list(dict.fromkeys(file for word in _WORDS for file in project.mentioning(word)))
-
-
-def offsets(text: str) -> Iterator[int]:
+def candidates(project: Project) -> Iterator[tuple[Module, list[int]]]:
     """The weights that go into a store, at once or by way of their function's variables."""
-    for pattern in _WEIGHTS:
-        yield from (m.start() for m in pattern.finditer(text) if _is_stored(text, m.start()))
+    found: dict[Module, list[int]] = {}
+    for file in dict.fromkeys(file for word in _WORDS for file in project.mentioning(word)):
+        found[file] = [m.start() for pattern in _WEIGHTS for m in pattern.finditer(file.text)]
+    for name in _own_names(project):
+        for file in project.mentioning(name):
+            read = (at for at in file.offsets(name) if _is_read_from_outside(file.text, at, name))
+            found.setdefault(file, []).extend(read)
+    for file, offsets in found.items():
+        yield file, [at for at in offsets if _is_stored(file.text, at)]
+
+
+def _own_names(project: Project) -> list[str]:
+    """Those that the project's modules give their parameters."""
+    texts = (file.text for file in project.mentioning("Parameter"))
+    found = {name for text in texts for name in _DEFINED.findall(text)}
+    return sorted(found - torch_ops.PARAMETER_NAMES)
+
+
+def _is_read_from_outside(text: str, at: int, name: str) -> bool:
+    is_member = text[at - 1] == "." and not text.endswith("self.", 0, at)
+    return is_member and bool(_VIEWED.match(text, at + len(name)))
 
 
 def _is_stored(text: str, start: int) -> bool:

@@ -401,6 +401,9 @@ class Types:
             yield from NOTHING.union(*map(self._instance, classes))
         if call.method and not dotted:
             yield from self._method_result(call)
+        if not dotted and call.args[1:] and self._features.has(Feature.PACKING):
+            if Is.PACKED in self.value(call.args[1]) and Is.UNKNOWN in self.value(call.args[0]):
+                yield from holding({Is.PACKED}, "0")  # As a recurrent layer gives.
         # Callers are asked what a parameter is that gets called, but not how that was built.
         is_given = identity(call.receiver if call.method else call.args[0]).kind is Kind.PARAMETER
         is_given = is_given and call.function.name != "__init__"

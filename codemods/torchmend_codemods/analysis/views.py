@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 
 from torchmend_codemods.analysis import library, names, torch_ops, tying
-from torchmend_codemods.analysis.activations import Activations
+from torchmend_codemods.analysis.activations import Activations, builds_object
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost, results_of
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import STORES, Gradients
@@ -59,6 +59,8 @@ class Views:
     def _base(self, op: Op) -> Op | None:
         """What `op` is a view of, where autograd knows that and a gradient may flow."""
         program = self._program
+        if op.kind in (Kind.ATTRIBUTE, Kind.ITEM) and program.callees(op):
+            return self._base_of_call(op)
         is_row = op.kind in (Kind.ELEMENT, Kind.UNPACK, Kind.ITEM)
         if is_row:
             whole = program.operation(op.args[0])
@@ -136,7 +138,8 @@ class Views:
         operation = self._program.operation(view.args[0] if is_part else view)
         if operation:
             is_off = self._program.operations.is_grad_off(view)
-            value = self._program.known if is_off else self._program.local_value
+            is_kept = any(user.kind is Kind.STORE_ATTRIBUTE for user in view.users)
+            value = self._program.known if is_off or is_kept else self._program.local_value
             return any(
                 Is.PARAMETER in value(op) or self._is_of_parameter(op)
                 for op in map(identity, operation.aliased)
@@ -244,17 +247,25 @@ class Views:
         if self._is_part_of_result(view):
             return self._viewed(view.args[0])
         is_collected = self._program.symbols.callee(view) in _COLLECTING
-        if view.kind is not Kind.CALL or self._program.operation(view) or is_collected:
+        is_run = view.kind is Kind.CALL or self._program.callees(view)
+        if not is_run or self._program.operation(view) or is_collected:
             return self._places.named(view)
         if _is_distribution(self._program, view):
             return frozenset().union(*map(self._places.named, view.inputs[1:]))
         return frozenset(
-            outer
+            alias
             for call in self._callees(view)
             for inner in self._returned.ask(call.function)
             for place in self._viewed_in(inner)
-            for outer in self._places.at_caller(place, call)
+            for outer in self._at_caller(place, call)
+            for alias in self._places.aliases(outer)
         )
+
+    def _at_caller(self, place: Place, call: Call) -> set[Place]:
+        """Also what the function has made, and returns along with its view."""
+        returned = (each for op in call.function.results for each in self._places.named(op))
+        is_returned = not place.outlives(call.function) and Place(place.root) in returned
+        return {Place(call.op, place.path)} if is_returned else self._places.at_caller(place, call)
 
     def _viewed_in(self, view: Op) -> Iterable[Place]:
         is_nested = view.kind is Kind.CALL and self._program.callees(view)
@@ -266,25 +277,17 @@ class Views:
         for op in found:
             is_container = op.kind in _HOLDING or (op.kind is Kind.PHI and op is not holder)
             is_container = is_container or program.symbols.callee(op) in _COLLECTING
-            is_container = is_container or self._builds_object(op)
+            is_container = is_container or builds_object(program, op)
             parts = (op.stored,) if op.kind is Kind.STORE_ITEM else op.inputs * is_container
             same = (each for source in self._itself(op) for each in definitions(source))
             found += [each for each in dict.fromkeys((*parts, *same)) if each not in found]
         return [op for op in found if self._base(op)]
 
-    def _builds_object(self, op: Op) -> bool:
-        """Whether it calls a class, or something of Python's that may keep its arguments."""
-        program = self._program
-        if op.kind is not Kind.CALL or not op.inputs[1:]:
-            return False
-        if dotted := program.symbols.callee(op):
-            return dotted.startswith(("functools.", "types.", "collections.", "itertools."))
-        value = program.local_value(op.args[0])
-        return any(a is Is.RECORD or (isinstance(a, Function) and a.is_class) for a in value)
-
     def used_across(self, write: Op, target: Op) -> Iterator[Op]:
         """The views of `target` that are made before the write, and used after it."""
-        return self._across(write, self._places.named(target))
+        roots = (each for each in self._places.of(target) if not each.path)
+        leaves = (each for each in roots if self._gradients.is_leaf(each.root))  # An optimizer's.
+        return self._across(write, self._places.named(target).union(leaves))
 
     def _across(self, write: Op, own: Collection[Place]) -> Iterator[Op]:
         function = write.function
@@ -315,8 +318,8 @@ class Views:
     def _stashed(self) -> dict[Function, list[tuple[Op, Op, frozenset[Place]]]]:
         """By function: what leaves a view of a weight in some object, as tying does."""
         program, pending = self._program, []
-        for file in tying.files(program.project):
-            for function in file.functions_at(tying.offsets(file.text)):
+        for file, offsets in tying.candidates(program.project):
+            for function in file.functions_at(offsets):
                 views = filter(self._is_of_parameter, self._stored_views(function))
                 pending += [(view, view, self._viewed(view)) for view in views]
         found: dict[Function, list[tuple[Op, Op, frozenset[Place]]]] = {}

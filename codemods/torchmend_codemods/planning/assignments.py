@@ -52,7 +52,7 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     if facts.analysis.lookalikes.tell_apart(site.op) or facts.analysis.handlers.catch_none(site.op):
         return False
     operations = [each for step in site.steps if (each := program.operation(step))]
-    if any(_may_resize_out(facts, each) or each.name in _ONLY_ON_ALIASES for each in operations):
+    if may_resize_out(facts, site) or any(each.name in _ONLY_ON_ALIASES for each in operations):
         return False
     if (
         Is.GRADIENT in value
@@ -87,7 +87,12 @@ def _may_copy_scale(facts: Facts, site: Site) -> bool:
     return not is_plain or any(Is.QUANTIZED in each for each in values)
 
 
-def _may_resize_out(facts: Facts, operation: Operation) -> bool:
+def may_resize_out(facts: Facts, site: Site) -> bool:
+    operations = filter(None, map(facts.program.operation, site.steps))
+    return any(_may_resize(facts, each) for each in operations)
+
+
+def _may_resize(facts: Facts, operation: Operation) -> bool:
     """`out=x` takes the result's shape, which is its own if all tensor operands are x too."""
     out = operation.keywords.get("out")
     if out is None:

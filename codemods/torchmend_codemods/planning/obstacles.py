@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Op
+from torchmend_codemods.analysis.ir import Function, Kind, Op
 from torchmend_codemods.analysis.liveness import Conflict, Why
+from torchmend_codemods.analysis.loops.aliases import Does
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.values import Is
 from torchmend_codemods.causes import Cause, Obstacle
@@ -169,9 +170,23 @@ def of_alias(facts: Facts, site: Site) -> Obstacle | None:
     liveness = facts.analysis.liveness
     if conflict := liveness.of_read(site.op):
         return _of_conflict(conflict, quote(facts.source, site.node.value), Cause.SAVED_READ)
-    if site.form is not Form.READ or not (write := liveness.write_through(site.op)):
+    if site.form is not Form.READ:
+        return None
+    if not (write := liveness.write_through(site.op) or _unseen_write(facts, site)):
         return None
     return _of_new_version(facts, site, write if write.function is site.op.function else site.op)
+
+
+def _unseen_write(facts: Facts, site: Site) -> Op | None:
+    """What may write the alias of a hooked tensor. The hook would be lost without an error."""
+    if not facts.analysis.gradients.is_hooked(site.receiver):
+        return None
+    for user, does in facts.analysis.loops.aliases.follow(site.op):
+        operation = facts.program.operation(user)
+        is_trained = operation and operation.name == "Parameter"
+        if is_trained or (does is Does.WRITE and user.kind is Kind.CALL and user.method != "numpy"):
+            return user
+    return None
 
 
 def _of_conflict(conflict: Conflict, name: str, pending: Cause) -> Obstacle:

@@ -18,7 +18,7 @@ from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, is_only, is_open
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Read
-from torchmend_codemods.planning import obstacles
+from torchmend_codemods.planning import assignments, obstacles
 from torchmend_codemods.planning.wording import place, quote
 
 _TENSOR_CLASS = re.compile(r"torch\.(cuda\.)?\w*Tensor")
@@ -49,7 +49,8 @@ def read(facts: Facts, site: Site) -> Plan:
     found = [obstacles.of_receiver(facts, site), _of_transforms(facts, site, is_dropped)]
     if site.form is Form.WRITE:
         found.append(obstacles.of_write(facts, site))
-    if not is_dropped or site.op.users[0].name == "detach":
+    is_detached = is_dropped and "detach" in (site.receiver.method, site.op.users[0].name)
+    if not is_dropped or is_detached:
         found.append(obstacles.of_alias(facts, site) or _of_saved_gradient(facts, site))
     return Plan([Read(facts.span(site.node), not is_dropped)], obstacles.weigh(facts, site, found))
 
@@ -66,6 +67,7 @@ def operands(facts: Facts, head: Site, in_block: bool) -> Plan:
         if (
             in_block
             and not is_altered
+            and not (site.form is Form.WRITE and assignments.may_resize_out(facts, site))
             and _is_only_computed_with(facts, site.op)
             and not _meets_autocast(facts, site)
             and not _picks_kernel(facts, site)

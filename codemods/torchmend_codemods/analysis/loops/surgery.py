@@ -8,7 +8,7 @@ from functools import cached_property
 from torchmend_codemods.analysis.ir import ANY, Kind, Op, identity
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
-from torchmend_codemods.analysis.values import Instance, Is, Layer, is_open
+from torchmend_codemods.analysis.values import is_open
 
 _SETTERS = ("add_module", "register_module", "setattr")
 _WALKING = ("named_children", "named_modules", "_modules", "get_submodule")
@@ -29,7 +29,7 @@ class Surgery:
     def may_swap(self, stored: Op) -> bool:
         """Whether it is a layer, and another may take its place."""
         value = self._program.local_value(stored)
-        return any(map(self._is_layer, value)) and self.swaps_layers
+        return any(map(self._program.is_module, value)) and self.swaps_layers
 
     def may_set_by_name(self, name: str) -> bool:
         """Whether a string ends in the name, and a file sets any attribute that it is told."""
@@ -66,7 +66,7 @@ class Surgery:
         """Whether a helper that knows nothing of torch is handed a module to set attributes on."""
         stores = (op for op in file.named(ANY, file.offsets("setattr")) if _is_by_name(op))
         owners = (op.args[0] for op in stores if op.kind is Kind.STORE_ATTRIBUTE)
-        return any(any(map(self._is_layer, self._program.known(each))) for each in owners)
+        return any(any(map(self._program.is_module, self._program.known(each))) for each in owners)
 
     def _sets_item(self, file: Module) -> bool:
         """Whether it has a `sequence[i] = layer`."""
@@ -83,7 +83,7 @@ class Surgery:
                 is_passed = all(each.kind is Kind.PARAMETER for each in parts)
                 value = program.value if is_passed else program.local_value
                 atoms = [atom for each in parts for atom in value(each)]
-                if walks or any(map(self._is_layer, atoms)):
+                if walks or any(map(self._program.is_module, atoms)):
                     return True
         return False
 
@@ -106,12 +106,7 @@ class Surgery:
 
     def _may_be_layer(self, op: Op) -> bool:
         value = self._program.local_value(op)
-        return is_open(value) or any(map(self._is_layer, value))
-
-    def _is_layer(self, atom: object) -> bool:
-        if isinstance(atom, Instance):
-            return self._program.classes.is_module(atom.cls)
-        return atom is Is.MODULE or isinstance(atom, Layer)
+        return is_open(value) or any(map(self._program.is_module, value))
 
 
 def _is_by_name(store: Op) -> bool:
