@@ -119,7 +119,7 @@ class Feature(Enum):
         "register_module_buffer_registration_hook",
     )
     FORWARD_HOOKS = ("register_forward_hook register_module_forward_hook",)
-    CACHED_PARAMETRIZATIONS = ("", "cached", r"\.cached\(\)")
+    CACHED_PARAMETRIZATIONS = ("", "cached", r"\bcached(?:\(\)| as )")
     PACKING = ("pack_padded_sequence pack_sequence PackedSequence",)
     PACKED_BATCHES = ("", PACKING[0], r"collate")
     LAZY_NAMES = ("", "Lazy", r"""["']Lazy["'{%]""")

@@ -60,12 +60,12 @@ class Laziness:
 
     def _step_to_cache(self, op: Op) -> tuple[bool | None, list[Op]]:
         program = self._program
-        managers = filter(None, op.contexts)
+        managers = [*filter(None, op.contexts), *op.function.decorators]
         entered = [op.function, *(call.function for m in managers for call in program.callees(m))]
         is_spelled = any(
-            ".cached()" in each.module.text[slice(*each.extent)] for each in entered if each.outer
+            "cached()" in each.module.text[slice(*each.extent)] for each in entered if each.outer
         )
-        if is_spelled or any(each and each.method == "cached" for each in op.contexts):
+        if is_spelled or any(program.symbols.callee(each).endswith(".cached") for each in managers):
             return True, []
         return None, [call.op for call in program.graph.callers(op.function).calls]
 

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from enum import IntEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.backward import Backward
-from torchmend_codemods.analysis.calls import Context, outermost
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Context, outermost
 from torchmend_codemods.analysis.effects import Effects, Window
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
@@ -116,13 +116,21 @@ class Liveness:
         if reader.module is file or (cls and file.has(cls.name)):
             return True
         # A closure is used where it is made, and a method where its object is.
-        makers: Sequence[Function | None]
-        makers = self._program.classes.methods(cls, "__init__") if cls else [reader.outer]
+        graph = self._program.graph
+        makers = [op.function for op in graph.instances(cls, False)] if cls else [reader.outer]
         users = [each for each in (reader, *makers) if each]
         for user in users:
-            calls = self._program.graph.callers(user, False).calls * (user.module is reader.module)
+            is_near = user.module is reader.module or self._gives(user, cls)
+            calls = graph.callers(user, False).calls * is_near
             users += dict.fromkeys(c.op.function for c in calls if c.op.function not in users)
         return any(op.function in users for op in self._backward.leading_to(writer))
+
+    def _gives(self, function: Function, cls: Function | None) -> bool:
+        """Whether it is a factory of a model, or its constructor, and so may hand out the class."""
+        if not cls or not self._program.classes.is_module(cls):
+            return False
+        results = (atom for op in function.results for atom in self._program.local_value(op))
+        return function.name in CONSTRUCTORS or any(map(self._program.is_module, results))
 
     @cached_property
     def _version_readers(self) -> list[Op]:

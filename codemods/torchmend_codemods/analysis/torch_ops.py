@@ -191,6 +191,8 @@ class Operation(NamedTuple):
             limits = [*map(self.keywords.get, ("max_norm", "**")), *self.operands[3:4]]
             if any(limit and limit.literal is not None for limit in limits):
                 found += [*self.operands[1:2], self.keywords.get("weight")]
+        if self.name == "instance_norm":
+            found += [*self.operands[1:3], *map(self.keywords.get, ("running_mean", "running_var"))]
         return [op for op in (*found, self.keywords.get("out")) if op]
 
     @property
