@@ -43,7 +43,7 @@ RULE = Rule(
         return loss.detach().cpu().numpy(), hidden.shape
     """,
     held_back="""Where the alias is written, or saved and then overwritten, while a graph is live;
-    on lazy parameters and intercepting subclasses; and under `torch.jit.trace` or nested
-    `torch.func.grad`.""",
+    on lazy parameters and intercepting subclasses; and under `torch.jit.trace` or a transform of
+    `torch.func`, which may be nested.""",
     find=find,
 )

@@ -309,7 +309,8 @@ RULE = Rule(
     """,
     held_back="""With `volatile=True`: the fix puts the calls that follow under `no_grad`, and is
     `unsafe`. It is `manual` where the flag is computed, or the variable leaves its block. The
-    wrapper also stays where it may be given None or a tensor subclass, or its error is caught.""",
+    wrapper also stays where it may be given None or a tensor subclass, or its error is caught.
+    Under `torch.jit.trace`, a fix that needs `detach()` is `unsafe`.""",
     find=find,
     offsets=offsets,
 )
