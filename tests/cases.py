@@ -33,3 +33,11 @@ def lay_out(case, folder):
 
 def sources(folder):
     return {path.relative_to(folder): path.read_text() for path in sorted(folder.rglob("*.py"))}
+
+
+def count(part, texts):
+    return sum(text.count(part) for text in texts.values())
+
+
+def joins(texts):
+    return count("stack(", texts) + count("cat(", texts)

@@ -3,6 +3,7 @@
 import ast
 import re
 
+import black
 import torch
 from torch import nn
 
@@ -141,6 +142,47 @@ def add_importers(files, draw):
         module, name = draw.choice(found)
         importers[f"about{number}.py"] = f"from {module} import {name}\n\nprint({name}.__doc__)\n"
     return {**files, **importers}
+
+
+def annotate(tree):
+    """Declare the variables and fields of functions, in a way that says nothing."""
+    declared = {name for node in nodes(tree, (ast.Global, ast.Nonlocal)) for name in node.names}
+
+    class Annotator(ast.NodeTransformer):
+        def visit_Assign(self, node):
+            target, *others = node.targets
+            if others or not isinstance(target, (ast.Name, ast.Attribute)):
+                return node
+            is_name = isinstance(target, ast.Name)
+            if (is_name and target.id in declared) or getattr(target, "attr", "") == "data":
+                return node
+            return ast.AnnAssign(target, ast.Constant("object"), node.value, int(is_name))
+
+    for function in nodes(tree, ast.FunctionDef):
+        if not nodes(function, ast.ClassDef):
+            Annotator().visit(function)
+
+
+def shorten_torch(tree):
+    """Import it as `th`."""
+    imports = [each for node in nodes(tree, ast.Import) for each in node.names if not each.asname]
+    plain = [each for each in imports if each.name.partition(".")[0] == "torch"]
+    if all(each.name == "torch" for each in plain):
+        for each in plain:
+            each.asname = "th"
+        for node in nodes(tree, ast.Name) if plain else ():
+            node.id = "th" if node.id == "torch" else node.id
+
+
+def respell(source, draw):
+    """The same file with annotations, another name for torch, or other line lengths and ends."""
+    tree = ast.parse(source)
+    for change in (annotate, shorten_torch):
+        if draw.random() < 0.5:
+            change(tree)
+    text = ast.unparse(ast.fix_missing_locations(tree))
+    text = black.format_str(text, mode=black.Mode(line_length=draw.choice((40, 60, 88))))
+    return text.replace("\n", draw.choice(("\n", "\r\n")))
 
 
 def disguise(source, draw):

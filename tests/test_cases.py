@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cases import CASES, FIXTURES, kind_of, lay_out, name_of, sources
+from cases import CASES, FIXTURES, count, joins, kind_of, lay_out, name_of, sources
 from programs import assert_same, call_folder, in_own_process
 from torchmend_codemods import migrate
 
@@ -35,14 +35,6 @@ def comments(texts):
         t for text in texts.values() for t in tokenize.generate_tokens(io.StringIO(text).readline)
     )
     return sorted(token.string for token in tokens if token.type == tokenize.COMMENT)
-
-
-def count(part, texts):
-    return sum(text.count(part) for text in texts.values())
-
-
-def joins(texts):
-    return count("stack(", texts) + count("cat(", texts)
 
 
 def oldest_python(text):

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from torchmend_codemods.analysis import library, names, torch_ops
 from torchmend_codemods.analysis.calls import results_of
 from torchmend_codemods.analysis.gradients import HOLDING, Gradients, held
-from torchmend_codemods.analysis.ir import Function, Kind, Op, definitions, is_sliced, key
+from torchmend_codemods.analysis.ir import Kind, Op, definitions, is_sliced, key
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.values import Is, Layer, classes_in, leaves
 
-_KEEPING = ("functools.", "types.", "collections.", "itertools.", "torch.distributions.")
 _NO_ACTIVATIONS = torch_ops.METADATA | torch_ops.AUTOGRAD_STATE | torch_ops.BUFFER_NAMES
 # A value, and whether the tensor was computed from it.
 _Step = tuple[Op, bool]
@@ -84,7 +83,7 @@ class Activations:
         dotted = program.symbols.callee(op)
         if dotted in library.COLLECTING | library.JOINING:
             return (*library.iterated(dotted, op), *op.keywords.values())
-        return op.inputs[1:] if builds_object(program, op) else None
+        return op.inputs[1:] if program.builds_object(op) else None
 
     def _stored_in(self, field: Op) -> list[Op]:
         """What its class or its file stores there, or what its record was made with."""
@@ -101,7 +100,7 @@ class Activations:
         ]
         makers = definitions(owner) * (not found and owner is not field.function.this)
         for op in makers:
-            if builds_object(program, op):
+            if program.builds_object(op):
                 found += [op.keywords[field.name]] if field.name in op.keywords else op.args[1:]
             elif op.kind is Kind.CALL and self.runs_layer(op):
                 found.append(op)
@@ -118,13 +117,3 @@ class Activations:
         called = program.known(call.args[0])
         is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
         return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
-
-
-def builds_object(program: Program, op: Op) -> bool:
-    """Whether it calls a class, or something of a library's that may keep its arguments."""
-    if op.kind is not Kind.CALL or not op.inputs[1:]:
-        return False
-    if dotted := program.symbols.callee(op):
-        return dotted.startswith(_KEEPING) and dotted != "functools.reduce"
-    value = program.local_value(op.args[0])
-    return any(a is Is.RECORD or (isinstance(a, Function) and a.is_class) for a in value)

@@ -23,7 +23,7 @@ from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.sources import DEFAULT, Axis, Role, Source, Sources
-from torchmend_codemods.analysis.values import TENSORS, Is, classes_in, is_only
+from torchmend_codemods.analysis.values import TENSORS, Is, Value, classes_in, is_only, is_open
 
 _ODD = frozenset({Is.FOREIGN, Is.INTEGER, Is.COMPLEX, Is.ARRAY})
 _INTEGER = Source(Role.IS, fixed="long")
@@ -83,8 +83,19 @@ class Agreement:
 
     def _has_default(self, target: Op) -> bool:
         return self.sources.is_uniform and (
-            self.axis == "device" or self._program.value(target).isdisjoint(_ODD)
+            self.axis == "device" or all(each.isdisjoint(_ODD) for each in self._values(target))
         )
+
+    def _values(self, target: Op) -> Iterator[Value]:
+        """What it is; on an unknown layer, also what any layer keeps under that name."""
+        program = self._program
+        yield program.value(target)
+        is_field = target.kind is Kind.ATTRIBUTE and target.name not in (ANY, *_CONVENTIONAL)
+        if is_field and is_open(program.value(target.args[0])):
+            stores = program.graph.accesses(target.name, None)
+            yield from (
+                program.local_value(op.stored) for op in stores if op.kind is Kind.STORE_ATTRIBUTE
+            )
 
     def _is_plain(self, source: Source) -> bool:
         if source.tensor is None:
@@ -117,7 +128,8 @@ class Agreement:
             tensor.kind is Kind.CALL and is_only(value, TENSORS)
         )
         is_made = is_made or tensor.name in ("running_mean", "running_var")
-        is_usual = self.axis == "device" or value.isdisjoint(_ODD)
+        is_odd = not value.isdisjoint(_ODD) or self.sources.may_be_integer(tensor)
+        is_usual = self.axis == "device" or not is_odd
         return is_made and is_usual and self._has_default(target)
 
     def _earlier_values(self, op: Op) -> list[Op]:

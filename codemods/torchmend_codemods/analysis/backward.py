@@ -152,7 +152,7 @@ class Backward:
             )
             return [_Step(each, step.is_loss, False, True) for each in kept]
         if op.kind is Kind.CALL:
-            is_stateful = step.is_retained and step.is_loss
+            is_stateful = step.is_retained and (step.is_loss or step.is_inside)
             callee = (program.known if is_stateful else program.local_value)(op.args[0])
             functions = (call.function for call in program.graph.callees(op, callee))
             skipped = CONSTRUCTORS if is_stateful else ("forward", *CONSTRUCTORS)
@@ -162,7 +162,7 @@ class Backward:
                 if each.name not in skipped
                 for leaving in each.body.exits
             )
-            return [_Step(leaving, step.is_loss, False, True) for leaving in exits]
+            return [_Step(leaving, step.is_loss, is_stateful, True) for leaving in exits]
         return ()
 
     @memo
@@ -242,7 +242,7 @@ class Backward:
         for op in self._slice:
             if op.kind in STORES and self._is_shared(op) and self._keeps_graph(op):
                 found[op.function] = None
-                if identity(op.stored).kind is Kind.PARAMETER:
+                if self._given_parts(op.stored):
                     calls = self._program.graph.callers(op.function, False).calls
                     found.update(dict.fromkeys(call.op.function for call in calls))
         return found
@@ -284,8 +284,16 @@ class Backward:
         held_in = self._program.local_value(store.args[0]) if store.kind is Kind.STORE_ITEM else ()
         if any(isinstance(atom, Layer) for atom in held_in):
             return False  # A `ModuleDict` and its like take only layers and leaves.
-        given = self._program.graph.arguments(value) if value.kind is Kind.PARAMETER else ()
+        arguments = self._program.graph.arguments
+        given = (each for parameter in self._given_parts(value) for each in arguments(parameter))
         return any(self._gradients.is_graph(op) for op in (value, *given) if op)
+
+    def _given_parts(self, value: Op) -> list[Op]:
+        """The parameters that it is, or holds as a tuple or a record."""
+        value = identity(value)
+        is_record = value.kind is Kind.COLLECT or self._program.builds_object(value)
+        parts = map(identity, value.inputs) if is_record else (value,)
+        return [op for op in parts if op.kind is Kind.PARAMETER and op is not op.function.this]
 
     def _find_ends(self, sink: Op) -> Iterator[Op]:
         graph, function = self._program.graph, sink.function

@@ -10,6 +10,7 @@ from itertools import islice
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import ASSIGNED, SETTING, wrapped
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.symbols import Symbols
 
@@ -24,6 +25,7 @@ _ON_VARIABLE = re.compile(r"[ \t]class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
 # And in the body of a class, any call may make one.
 _MADE = re.compile(r" = [\w.]+\(")
+_SET_BY_STRING = wrapped(rf"(?:{SETTING}.*, *|__setattr__\()\Z")
 _DECORATED = re.compile(r"@[^\n]*\s*\Z")
 
 
@@ -196,13 +198,17 @@ class Classes:
         """Whether any file sets an attribute of that name, or a part of it, from outside."""
         if name == ANY:
             return True
-        pattern = re.compile(
-            rf"""\.{name}(?:(?<!self\.{name})|\.\w[\w.]*|\[\w+\])\s*[-+*/]?=(?!=)"""
-            rf"""|setattr\(.*["']{name}["']"""
+        stored = re.compile(
+            rf"(?<=\.){name}(?:(?<!self\.{name})|\.\w[\w.]*|\[\w+\])(?:\s*[-+*/]=|{ASSIGNED})"
         )
-        files = self._project.mentioning(name)
-        lines = (f.source.line(f.source.line_at(at)) for f in files for at in f.offsets(name))
-        return any("=" in line or "setattr" in line for line in filter(pattern.search, lines))
+        for file in self._project.mentioning(name):
+            for at in file.offsets(name):
+                if file.text[at - 1] in "\"'":
+                    if _SET_BY_STRING.search(file.text, max(at - 160, 0), at - 1):
+                        return True
+                elif (match := stored.match(file.text, at)) and not _is_argument(match):
+                    return True
+        return False
 
     @memo
     def is_settled(self, cls: Function, name: str) -> bool:
@@ -272,6 +278,15 @@ class Classes:
             members = (at for at in made if _starts_member(text, at))
             found += [each for each in file.functions_at(members) if name in each.body.bindings]
         return [each for each in found if each.is_class]
+
+
+def _is_argument(target: re.Match[str]) -> bool:
+    """Whether it is the `x.a` of `f(x.a, b=1)` or `if x.a: b = 1`, and so no target after all."""
+    before = target.string[target.string.rfind("\n", 0, target.start()) + 1 : target.start()]
+    is_listed = "," in target[0] or ":" in target[0]
+    return is_listed and not (
+        target[0].endswith(" =") and re.fullmatch(r"\s*(?:[\w.]+, )*[\w.]+", before)
+    )
 
 
 def _starts_member(text: str, at: int) -> bool:

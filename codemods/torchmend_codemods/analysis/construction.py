@@ -27,6 +27,7 @@ from torchmend_codemods.analysis.ir import (
     uses,
 )
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import (
     NOTHING,
@@ -166,17 +167,16 @@ class Construction:
         """Whether the project replaces one of torch's layers, or how it is built."""
         members = "|".join((*_BUILDING, *_REGISTERING, "__new__"))
         named = rf"[\w.]*\b{layer}"
-        patch = re.compile(
-            rf"^\s*{named}(?:\.(?:{members})|(?<=\.{layer})) *= "
+        patch = wrapped(
+            rf"\n\s*{named}(?:\.(?:{members})|(?<=\.{layer})) *= "
             rf"""|(?:setattr|patch|patch\.object)\(["']?{named}\b"""
         )
         likely = re.compile(rf"""{layer}(?:(?:\.\w+)?(?: *= |["'])|,)""")
-        lines = (
-            file.source.line(file.source.line_at(match.start()))
+        return any(
+            patch.search(file.text, max(match.start() - 120, 0), match.end())
             for file in self._program.project.mentioning(layer)
             for match in likely.finditer(file.text)
         )
-        return any(map(patch.search, lines))
 
     def _is_undecorated(self, function: Function) -> bool:
         """Whether its decorators, if any, hand it back as it is."""

@@ -104,6 +104,8 @@ class Effects:
         if not self._is_active(op) or program.operations.is_grad_off(op):
             return set()
         operation = program.operation(op)
+        if op.kind is Kind.STORE_ITEM and self.targets(op):  # It saves its index as a read does.
+            operation = Operation("index", torch_ops.INDEX, op.args[::2], {})
         if operation or (op.kind is not Kind.CALL and not program.callees(op)):
             letters = operation.letters if operation else ""
             is_saving = "d" in letters and ("s" in letters or "r" in letters) and self.goes_on(op)
@@ -221,15 +223,17 @@ class Effects:
         return operands + [op] * ("r" in operation.letters)
 
     def _is_caught(self, call: Op) -> bool:
-        """Whether a forward hook may keep the graph of a call whose result leads to no loss."""
-        if (
-            call.method
-            or not call.inputs[1:]
-            or not self._program.features.has(Feature.FORWARD_HOOKS)
-        ):
+        """Whether a hook or a layer may keep the graph of a call whose result leads to no loss."""
+        if call.method or not call.inputs[1:] or not self._catches_graphs:
             return False
         is_training = "backward" in call.function.body.named
         return not call.users or (is_training and not self._gradients.sinks(call))
+
+    @cached_property
+    def _catches_graphs(self) -> bool:
+        is_hooked = self._program.features.has(Feature.FORWARD_HOOKS)
+        layers = (each for each in self._backward.stashers if each.name == "forward")
+        return is_hooked or any(self._program.graph.callers(each).is_lost for each in layers)
 
     def _saved_by_unseen(self, call: Op) -> Iterator[Place]:
         program, named = self._program, self._places.named
@@ -242,7 +246,7 @@ class Effects:
         value = program.local_value(callee)
         is_layer = any(isinstance(atom, (Layer, Instance)) for atom in value)
         is_builtin = dotted and "." not in dotted
-        if (call.method in _NO_FORWARD and not is_layer) or is_builtin:
+        if (call.method in _NO_FORWARD and not is_layer) or is_builtin or value == {Is.RECORD}:
             return
         is_explicit = name == "forward"  # As in `nn.Linear.forward(self, x)`.
         is_inert = dotted.startswith(_INERT) or dotted.partition(".")[0] in sys.stdlib_module_names
@@ -433,10 +437,10 @@ class Effects:
         if operation := program.operation(op):
             return operation.written
         is_in_place = op.kind is Kind.CALL and op.args[1:] and not program.symbols.callee(op)
-        return [op.args[1]] if is_in_place and self._works_in_place(op.args[0]) else []
+        called = program.local_value(op.args[0]) if is_in_place else None
+        return [op.args[1]] if called and self.works_in_place(op.args[0], called) else []
 
-    def _works_in_place(self, layer: Op) -> bool:
-        value: Value = self._program.local_value(layer)
+    def works_in_place(self, layer: Op, value: Value) -> bool:
         atoms = (atom.atom if isinstance(atom, Inside) else atom for atom in value)
         varied = (atom for atom in atoms if isinstance(atom, Layer) and atom.is_varied)
         if any("Loss" not in atom.name and atom != _RENORMING for atom in varied):

@@ -100,7 +100,8 @@ class Expressions(Builder):
                 Kind.ATTRIBUTE, node, spelled or ANY, (*given[: 1 if spelled else 2],)
             )
             return self.emit(Kind.PHI, node, "", (found, given[2])) if given[2:] else found
-        if callee.kind is Kind.FREE and name == "setattr" and len(given) == 3:
+        is_mocked = name == "object" and _last_name(node.func) == "patch"
+        if len(given) == 3 and (is_mocked or (callee.kind is Kind.FREE and name == "setattr")):
             return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[1]), (given[0], given[2]))
         if callee.kind is Kind.FREE and name == "map" and given[1:]:
             given = [self._mapped(node, *given)]

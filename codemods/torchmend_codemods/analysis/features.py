@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import re
 from enum import Enum
+from itertools import chain
 
-from torchmend_codemods.analysis.project import Project
+from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import wrapped
+from torchmend_codemods.analysis.project import Module, Project
+
+_ALIAS = re.compile(r"import torch as (\w+)")
+_TAKEN = re.compile(r"from (torch|numpy) import (\([^)]*|.*)")
 
 
 def _spelled(module: str, name: str) -> str:
@@ -25,8 +31,9 @@ class Feature(Enum):
     OTHER_FLOATS = (
         "bfloat16 float16 HalfTensor DoubleTensor BFloat16Tensor set_default_dtype torch_dtype "
         "set_default_tensor_type grad_dtype float8_e4m3fn float8_e5m2",
-        "half double float64 getattr dtype",
-        r"\.(?:half|double)\(|(?:torch|th)\.(?:half|double|float64)\b|getattr\(\s*torch\s*,"
+        "half double float64 getattr dtype float",
+        r"\.(?:half|double)\(|torch\.(?:half|double|float64)\b|getattr\(\s*torch\s*,"
+        r"|\.to\(float\)"
         # As a statement, this converts a module.
         r"|\n[ \t]*[\w.]+\.(?:to|type)\([^\n]*dtype\)\s*\n",
     )
@@ -53,7 +60,11 @@ class Feature(Enum):
         "device",
         r"with torch\.device\(",
     )
-    CPU_AUTOCAST = ("", "autocast", r"""autocast\((?:device_type=)?["']cpu|cpu\.amp\.autocast""")
+    CPU_AUTOCAST = (
+        "",
+        "autocast",
+        r"""autocast\((?:device_type=)?["']cpu|cpu\.amp\.autocast""",
+    )
     HALF = ("float16 HalfTensor", "half", r"\.half\b")
     INPUT_HOOKS = ("register_forward_pre_hook register_module_forward_pre_hook",)
     SPARSE = (
@@ -88,7 +99,7 @@ class Feature(Enum):
     SET_REDUCTION = (
         "",
         "reduction reduce",
-        r"""\b(?!self\.)\w+\.reduc(?:tion|e) *=(?!=)|setattr\(.*["']reduc"""
+        r"""(?<!\bself)\.reduc(?:tion|e) *=(?!=)|setattr\(.*, *["']reduc"""
         r"|\A(?=[\s\S]*setattr\()[\s\S]*reduction\W+none",
     )
     GROWING_IN_PLACE = ("unsqueeze_", "resize_ data", r"\.resize_\(1\)|\.data = .*(?:\(-?1\)|unsq)")
@@ -104,11 +115,12 @@ class Feature(Enum):
         r"\bgrad(?:\(| as )|autograd(?:\.| import .*)\b(?:grad|functional)\b"
         r"|backward\((?:[^()]|\([^()]*\))*inputs *=",
     )
-    # A mode that can tell a tensor from its `data`.
+    # A mode that can tell a tensor from its `data`, or has a helper that may.
     FUNCTION_MODES = (
         "",
         "TorchFunctionMode",
-        r"TorchFunctionMode\):(?:(?!\n\S)[\s\S])*(?:Parameter|requires_grad|attr\(|\bid\()",
+        r"TorchFunctionMode\):(?:(?!\n\S)[\s\S])*"
+        r"(?:Parameter|requires_grad|attr\(|\bid\(|if (?!isinstance|len)\w+\(\w)",
     )
     PARAMETER_SUBCLASSES = ("", "Parameter", r"class \w+\((?:[\w.]+, *)*[\w.]*\bParameter\b")
     # A layer takes anything else for a parameter only once that is gone.
@@ -155,9 +167,9 @@ class Feature(Enum):
     FUNCTION_TRANSFORMS = ("functorch", "func", r"torch\.func\b|from torch import .*\bfunc\b")
     SET_IN_PLACE = (
         "",
-        "inplace",
+        "inplace partial",
         r"""\b(?!self\b)\w+\.inplace\s*=\s*(?!False)|["']inplace["'][\]\s]*[,:=]\s*(?!False)"""
-        r"|(?:partial|dict)\([^()]*inplace\s*=\s*(?!False)",
+        r"|(?:partial|dict)\([^()]*inplace\s*=\s*(?!False)|partial\([\w.]+LU\d?, *True",
     )
     FREED_STORAGE = ("", "resize_", r"storage\(\)\.resize_\(")
     # What makes parameters share storage, where no single operation shows it.
@@ -169,7 +181,8 @@ class Feature(Enum):
         "attrgetter methodcaller _parameters _apply _load_from_state_dict ParameterList "
         "ParameterDict",
         "__class__ assign mmap prune locals globals load_state_dict",
-        r"""\.__class__ *=(?!=)|["']assign["']|\.load_state_dict\((?:.*\*\*|[^,\n]+,[^,=\n]+,)|"""
+        r"""\.__class__ *=(?!=)|["']assign["']|\.load_state_dict\("""
+        r"(?:.*\*\*|[^,\n]+, *[^,=\n]+, *\w)|"
         r"(?:assign|mmap)\s*=\s*(?!False)|utils(?:\.| import )prune|(?:local|global)s\(\)",
     )
 
@@ -196,13 +209,21 @@ class Features:
         if any(map(mentioning, feature.words)):
             return True
         files = (file for word in feature.candidates for file in mentioning(word))
-        found = (
-            m for file in dict.fromkeys(files) for m in re.finditer(feature.pattern, file.text)
-        )
-        return not all(map(_is_commented, found))
+        texts = (text for file in dict.fromkeys(files) for text in self._spelled_out(file))
+        found = map(wrapped(feature.pattern).finditer, texts)
+        return not all(map(_is_commented, chain.from_iterable(found)))
+
+    @memo
+    def _spelled_out(self, file: Module) -> tuple[str, ...]:
+        """Its text with torch under that name, and the full names of what it takes from there."""
+        text = file.text
+        for alias in _ALIAS.findall(text):
+            text = re.sub(rf"(?<![\w.]){alias}\.", "torch.", text)
+        taken = ((m[1], name) for m in _TAKEN.finditer(text) for name in re.findall(r"\w+", m[2]))
+        return text, "\n".join(map(".".join, taken))
 
 
 def _is_commented(match: re.Match[str]) -> bool:
     """Whether it lies within a line that is only a comment."""
     before = match.string[match.string.rfind("\n", 0, match.start()) + 1 : match.start()]
-    return before.lstrip().startswith("#") and "\r" not in before and "\n" not in match[0]
+    return before.lstrip().startswith("#") and "\n" not in match[0]

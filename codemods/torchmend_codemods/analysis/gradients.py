@@ -211,6 +211,8 @@ class Gradients:
             for atom in value
         ):
             return True  # A closure, which may have captured one.
+        if Is.RECORD in value and program.builds_object(op):
+            return any(map(self._looks_computed, op.inputs[1:]))
         if op.kind is not Kind.CALL or Is.UNKNOWN not in value:
             return False
         callee, operation = op.args[0], program.operation(op)

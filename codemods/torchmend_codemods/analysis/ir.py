@@ -39,7 +39,7 @@ class Kind(IntEnum):
     OPERATOR = auto()  # operands, and the name of the tensor method, as "add" or "add_"
     COLLECT = auto()  # items, "tuple", "list" or "dict"; `keywords` has those with a string key
     PHI = auto()  # alternatives
-    NARROW = auto()  # value, and the classes of an isinstance test; or only an annotation as node
+    NARROW = auto()  # value, and the classes of an isinstance test; or only a pattern as node
     STORE_ATTRIBUTE = auto()  # object, value, "x"
     STORE_ITEM = auto()  # container, value, index if any. Stands for the container from then on.
     STORE_FREE = auto()  # value, "x"
@@ -136,6 +136,7 @@ class Body:
         self.exits: list[Op] = []  # Returns and yields.
         self.last = 0  # The index of a final operation, which every return leads to.
         self.at: dict[ast.AST, Op] = {}  # The value of each expression; a target's store.
+        self.annotations: dict[Op, ast.expr] = {}  # Of the values that assignments declare.
         self.outer: dict[ast.stmt, ast.stmt] = {}  # The statement around each nested one.
 
     @cached_property

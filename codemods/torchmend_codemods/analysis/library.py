@@ -252,7 +252,7 @@ def _is_varied(layer: str, call: Op) -> bool:
         limit = call.argument(3, "max_norm") or call.keywords.get("**")
         return limit is not None and limit.literal is not None
     takes_number = layer in ("LeakyReLU", "ELU", "CELU") or "Dropout" in layer
-    flags = [call.keywords.get("inplace"), *call.args[1 + takes_number :][-1:]]
+    flags = [*map(call.keywords.get, ("inplace", "**")), *call.args[1 + takes_number :][-1:]]
     is_possible = bool(re.search("(?<!P)[RE]e?LU|SiLU|Dropout|Hard|Mish|Threshold", layer))
     return is_possible and any(flag and flag.literal in (True, ...) for flag in flags)
 

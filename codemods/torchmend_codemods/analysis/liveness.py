@@ -6,7 +6,6 @@ write and goes up through all callers, until the tensor is one that a function h
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from enum import IntEnum, auto
@@ -21,6 +20,7 @@ from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
 from torchmend_codemods.analysis.ir import Function, Kind, Op, after, before, horizon, members
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.places import Place, Places, in_order, overlap
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
@@ -29,8 +29,8 @@ from torchmend_codemods.analysis.symbols import position
 from torchmend_codemods.analysis.values import TENSORS, Is
 
 _HOLDING = frozenset((Kind.PHI, Kind.NARROW, Kind.COLLECT, Kind.ELEMENT, Kind.UNPACK, Kind.ITEM))
-_VERSION = re.compile(
-    r"""(?<!self)\._version\b(?! import)|(?:getattr|attrgetter)\(.*["']_version"""
+_VERSION = wrapped(
+    r"""(?<!self)\._version\b(?! import)|(?:getattr|attrgetter)\((?:.*, *)?["']_version"""
 )
 _GIVEN = frozenset((Kind.ATTRIBUTE, Kind.PARAMETER, Kind.FREE))
 
@@ -396,7 +396,7 @@ class Liveness:
             return Conflict(Why.REPEATED, saver), []
         return None, [
             (call.op, each, keeper)
-            for call in graph.callers(function, bool(own) or _is_closure(function)).calls
+            for call in graph.callers(function, bool(own) or _is_handed_on(function)).calls
             for keeper in keepers
             if keeper or effects.goes_on(call.op)
             for alias in outer
@@ -410,8 +410,10 @@ def _users(alias: Op) -> Iterator[Op]:
         yield from use.calls() if use.kind is Kind.ATTRIBUTE and any(use.calls()) else (use,)
 
 
-def _is_closure(function: Function) -> bool:
-    return bool(function.outer and function.outer.outer and not function.owner)
+def _is_handed_on(function: Function) -> bool:
+    """Whether it is a closure or a layer, which few callers name."""
+    is_closure = function.outer and function.outer.outer and not function.owner
+    return bool(is_closure) or _is_layer(function)
 
 
 def _is_layer(function: Function) -> bool:

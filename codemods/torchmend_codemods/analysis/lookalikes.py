@@ -13,12 +13,13 @@ from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, definitions, identity
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.records import OF_COLLECTIONS, OF_TUPLES
 from torchmend_codemods.analysis.specials import OPERATOR_METHODS, specials
 from torchmend_codemods.analysis.values import Is, classes_in, is_open, leaves
 
-_MIXED_IN = "Parameter), {"  # As in `type(name, (Mixin, nn.Parameter), {})`.
+_MIXED_IN = wrapped(r"Parameter\), *\{")  # As in `type(name, (Mixin, nn.Parameter), {})`.
 _TESTS = ("isinstance", "is_tensor", "bool")
 # Masked, sparse and labelled arrays answer these otherwise than their `data` does.
 _OF_ARRAYS = {*OF_COLLECTIONS, "tolist", "item", "shape", "ndim", *torch_ops.REDUCTIONS}
@@ -72,7 +73,7 @@ class Lookalikes:
         )
         if not has_records and not program.records.defining("__setitem__"):
             return False
-        if op.function.module.has(".ma.") and member.name != "grad":  # Masked arrays are near.
+        if op.function.module.offsets("ma") and member.name != "grad":  # Masked arrays are near.
             return not program.symbols.callee(member).startswith("torch.")
         is_field = member.kind is Kind.ATTRIBUTE and member.name != "grad"
         owner = program.known(member.args[0]) if is_field else frozenset()
@@ -124,7 +125,7 @@ class Lookalikes:
         """The project's classes of tensors and masked arrays, and what it mixes into one."""
         program = self._program
         found = program.classes.derived_from(*torch_ops.TENSOR_CLASSES)
-        mixing = (f for f in program.project.mentioning("Parameter") if _MIXED_IN in f.text)
+        mixing = (f for f in program.project.mentioning("Parameter") if _MIXED_IN.search(f.text))
         mixins = (each for file in mixing for each in file.top.body.defined.values())
         plain = (cls for cls in mixins if cls.is_class and not program.classes.is_module(cls))
         masked = program.classes.derived_from("MaskedArray")

@@ -77,7 +77,9 @@ class _Statements(Expressions):
     def _AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value or (self.function.is_class and isinstance(node.target, ast.Name)):
             value = self.value(node.value) if node.value else self.emit(Kind.OPAQUE, node)
-            self.assign(node.target, self.emit(Kind.NARROW, node.annotation, "", (value,)))
+            if value.statement is node:  # An older value may be something else on another path.
+                self.body.annotations[value] = node.annotation
+            self.assign(node.target, value)
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         old = self.value(node.target)

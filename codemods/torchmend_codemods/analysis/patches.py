@@ -10,15 +10,18 @@ from torchmend_codemods.analysis import names, torch_ops
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import SETTING, wrapped
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import TENSORS, Method, is_only
 
-_BY_STRING = re.compile(r"setattr\([\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch),")
-_LOOKED_UP = re.compile(r"""(?:modules\[|import_module\()["'](torch[\w.]*)""")
+_BY_STRING = wrapped(
+    SETTING + r"(?:[\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch)|nn[fF]|th),"
+)
+_LOOKED_UP = wrapped(r"""(?:modules\[|import_module\()["'](torch[\w.]*)""")
 # What follows a name as a key or as a keyword, where its value may be a function.
 _GIVEN = re.compile(r"""["'] *: *(?:lambda|[\w.]+ *[,}\n])|=(?:lambda|[\w.]+\.(?P<member>\w+))""")
-_BY_VARIABLE = re.compile(r"setattr\((?!self,|module,)(\w+),")
+_BY_VARIABLE = wrapped(r"setattr\((?!self,|module,)(\w+),")
 
 
 class Patches:
@@ -45,7 +48,9 @@ class Patches:
     def _namespaces(self, name: str) -> set[str]:
         """Those in which a function of that name is stored; "" stands for a single object."""
         program, spelled = self._program, f".{name} = "
-        pattern = re.compile(rf"\.{name}(?<!self\.{name}) = (?:lambda|\w+\s|[\w.]+\()")
+        pattern = re.compile(
+            rf"\.{name}(?<!self\.{name}) = (?:lambda|\(|\w+\s|[\w.]+\(|[\w.]+\.{name}\s)"
+        )
         files = (file for file in program.project.mentioning(name) if spelled in file.text)
         stores = [
             *(op for file in files for op in _stores(file, pattern.finditer(file.text))),
@@ -70,7 +75,7 @@ class Patches:
         program = self._program
         stores = (
             op
-            for f in program.project.mentioning("setattr")
+            for f in (*program.project.mentioning("setattr"), *program.project.mentioning("patch"))
             for op in _stores(f, _BY_STRING.finditer(f.text))
         )
         return [op for op in stores if program.symbols.dotted(op.args[0])]
@@ -108,6 +113,7 @@ class Patches:
         program, value = self._program, store.stored
         return (
             bool(program.symbols.dotted(store.args[0]))
+            or (value.name == store.name and self._may_be_on_tensor(store))
             or program.symbols.callee(value) in ("types.MethodType", "functools.partial")
             or any(isinstance(atom, (Function, Method)) for atom in program.local_value(value))
         )

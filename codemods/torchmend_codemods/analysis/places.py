@@ -330,9 +330,14 @@ class Places:
         return [op for op in found if self.named(op) and not is_only(value(op), _PLAIN)]
 
     def _on_object(self, place: Place, this: Op, method: Function) -> Iterable[Place]:
-        """A place of a method, for the object `this`. What the method made has no other name."""
-        if place.root is method.this:
+        """A place of a method, for the object `this`."""
+        root = place.root
+        if root is method.this:
             return [Place(this).plus(*place.path)]
+        if root.function is method and root.kind is Kind.CALL:
+            # What the method made has no other name, unless it may have given it to two fields.
+            is_shared = sum(user.kind is not Kind.ATTRIBUTE for user in root.users) > 1
+            return [Place(this).plus(f"<{root.index}>", *place.path)] * is_shared
         for call in self._program.callees(this):
             if call.function is method:
                 return self.at_caller(place, call)
@@ -362,6 +367,8 @@ class Places:
         # An object that something unseen made may hold whatever that was given.
         is_layer = any(not isinstance(a, Is) for a in self._program.local_value(call.args[0]))
         given = [*call.inputs[1:], *([call.receiver] if call.method and not is_layer else [])]
+        adding = (use for use, _ in uses(call) if use.name == "add_param_group")
+        given += [group for use in adding for each in use.calls() for group in each.inputs[1:]]
         if self._program.symbols.callee(call).endswith("Loss"):
             yield from (each for op in given for each in self.named(op))  # As class weights.
         for held in (each for op in filter(self.has_parameters, given) for each in self.named(op)):

@@ -33,6 +33,8 @@ from torchmend_codemods.analysis.values import (
     kinds,
 )
 
+_KEEPING = ("functools.", "types.", "collections.", "itertools.", "torch.distributions.")
+
 
 class Program:
     def __init__(self, project: Project) -> None:
@@ -94,6 +96,15 @@ class Program:
         files = (f for f in self.project.mentioning("inference_mode") if f.has(f"{cls.name}("))
         built = self.classes.built_by_name(cls) if any(files) else ()
         return any(self.operations.grad_mode(op) == "inference_mode" for op in built)
+
+    def builds_object(self, op: Op) -> bool:
+        """Whether it calls a class, or something of a library's that may keep its arguments."""
+        if op.kind is not Kind.CALL or not op.inputs[1:]:
+            return False
+        if dotted := self.symbols.callee(op):
+            return dotted.startswith(_KEEPING) and dotted != "functools.reduce"
+        value = self.local_value(op.args[0])
+        return any(a is Is.RECORD or (isinstance(a, Function) and a.is_class) for a in value)
 
     def is_module(self, atom: Atom) -> bool:
         if isinstance(atom, Instance):

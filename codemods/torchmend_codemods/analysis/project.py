@@ -39,12 +39,15 @@ class Tally:
 
 
 class Module:
-    """One file. `name` is its path from the project's root."""
+    """One file. `name` is its path from the project's root.
+
+    `text` is for searching: it has the offsets of `source`, with a line feed for each return.
+    """
 
     def __init__(
         self, path: str, name: str, text: str, tally: Tally, is_readable: bool = True
     ) -> None:
-        self.path, self.name, self.text = path, name, text
+        self.path, self.name, self.text = path, name, text.replace("\r", "\n")
         self.is_readable, self._tally = is_readable, tally
         self.source = Source(text)
         self._error: SourceError | None = None
@@ -64,7 +67,7 @@ class Module:
         """The top level. Empty in a file that cannot be parsed."""
         self._tally.size += len(self.text)
         try:
-            return Function(self, parse(self.text), None)
+            return Function(self, parse(self.source.text), None)
         except SourceError as error:
             self._error, self.is_readable = error, False
             return Function(self, ast.Module([], []), None)
@@ -158,7 +161,7 @@ class Project:
     def open(self, path: str, text: str) -> Module:
         """The file under analysis, whose text may differ from what is on disk."""
         module = self._opened.get(path)
-        if module is None or module.text != text:
+        if module is None or module.source.text != text:
             module = self._opened[path] = Module(path, self._name(path), text, self._parsed)
             for index in (
                 "modules",

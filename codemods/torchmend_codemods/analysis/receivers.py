@@ -22,6 +22,7 @@ from torchmend_codemods.analysis.ir import (
     uses,
 )
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import (
@@ -36,7 +37,7 @@ from torchmend_codemods.analysis.values import (
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
-_MADE = re.compile(r"""(?:(?:, [\w.]+)* =|["'],) ([\w.]+)(\()?""")
+_MADE = wrapped(r"""(?:(?:, [\w.]+)* = |["'], *)([\w.]+)(\()?""")
 _FRAMEWORKS = torch_ops.words("chainer paddle mindspore mxnet jittor megengine oneflow tinygrad")
 _TAKING_BYTES = ("hashlib.", "hmac.", "zlib.", "base64.", "binascii.", "bytes", "memoryview")
 _MEMBERS = torch_ops.words(

@@ -10,14 +10,15 @@ from torchmend_codemods.analysis import library
 from torchmend_codemods.analysis.classes import Classes
 from torchmend_codemods.analysis.ir import Function, Kind
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.project import Module, Project
 
 OF_COLLECTIONS = ("__getitem__", "__iter__")
 OF_TUPLES = (*OF_COLLECTIONS, "__add__", "__mul__", "__rmul__")
 _USED = re.compile(r"""(?<=self\.)data|(?<=def )data\(""")
-_REGISTERED = ('_buffer("', '_parameter("', "_buffer('", "_parameter('")
+_REGISTERED = wrapped(r"""_(?:buffer|parameter)\(["']\Z""")
 _DECLARED = re.compile(r"(?<=[ \t])data *[:=]")
-_BY_NAME = re.compile(r"__getattr__ *=|self\.register_\w+\(\w+,|setattr\(self, \w+,")
+_BY_NAME = wrapped(r"__getattr__ *=|self\.register_\w+\(\w+,|setattr\(self, *\w+,")
 _INLINE = re.compile(r"(?:namedtuple|NamedTuple|Namespace|make_dataclass)\((?:[^()]|\([^()]*\))*")
 _MAKERS = ("namedtuple", "NamedTuple", "SimpleNamespace", "Namespace", "make_dataclass")
 # With one of these, the keys of a dictionary may become attributes.
@@ -27,9 +28,7 @@ _MENTIONED = re.compile(
     r"""self\.data\b|\n[ \t]+data[ \t]*(?::|=[ \t])|def data\(|["']data["']"""
     r"|[( ]data=|__getattr__ ="
 )
-_DELEGATING = re.compile(
-    r"getattr\(self\._?data,|return self\[\w+\](?=(?:(?!def )[\s\S])*getattr\()"
-)
+_DELEGATING = wrapped(r"getattr\(self\._?data,|return self\[\w+\](?=(?:(?!def )[\s\S])*getattr\()")
 
 
 class Records:
@@ -117,11 +116,13 @@ def _field_offsets(file: Module) -> Iterator[int]:
     """Where the text may give a class a `data`."""
     text = file.text
     for at in file.offsets("data"):
-        if _USED.match(text, at) or text.endswith(_REGISTERED, 0, at):
+        if _USED.match(text, at) or (
+            text[at - 1] in "\"'" and _REGISTERED.search(text, max(at - 60, 0), at)
+        ):
             yield at
         elif _DECLARED.match(text, at) and not text[text.rfind("\n", 0, at) : at].strip():
             yield from [at] * (text.rfind("def ", 0, at) < text.rfind("class ", 0, at))
-    if file.has("(data=") or file.has(", data="):
+    if file.has("(data=") or file.has(" data="):
         yield from (match.start() for match in _BY_NAME.finditer(text))
 
 

@@ -8,11 +8,12 @@ from functools import cached_property
 
 from torchmend_codemods.analysis.ir import ANY, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
+from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.project import Project
 from torchmend_codemods.analysis.symbols import Symbols
 
-_COMPUTED_NAME = re.compile(r"""getattr\([^,\n]+, *f?["'](\w+_)(?:["'] *\+|[{%])""")
-_CALLED = re.compile(r"""getattr\([\w.]+, *(?!["']\w+["']\))[^()\n]+\)\(""")
+_COMPUTED_NAME = wrapped(r"""getattr\([^,\n]+, *f?["'](\w+_)(?:["'] *\+|[{%])""")
+_CALLED = wrapped(r"""getattr\([\w.]+, *(?!["']\w+["']\))[^()\n]+\s*\)\(""")
 _EXPORTS = re.compile(r"__all__[^=\n]*= *[\[(][^])]*\Z")
 
 

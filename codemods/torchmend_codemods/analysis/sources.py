@@ -274,7 +274,8 @@ class Sources:
                 return [Source(Role.IS, fixed="long")]
             if self.axis == "dtype" and self._is_from_numpy(operation.subject):
                 return [Source(Role.IS, fixed="double")]
-            if not self._is_literal(operation.subject):
+            may_be_integer = self.axis == "dtype" and self.may_be_integer(op)
+            if may_be_integer or not self._is_literal(operation.subject):
                 return [Source(Role.IS, op)]
         if name.endswith("Tensor") and name not in ("Tensor", "FloatTensor"):
             return [Source(Role.IS, fixed=name)]

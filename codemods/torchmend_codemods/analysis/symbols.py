@@ -21,7 +21,7 @@ _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
 _AS, _WORD = re.compile(r" as (\w+)"), re.compile(r"\w+")
 _STAR = re.compile(r"from [\w.]*?(\w+) import \*")
 _LAST_WORD = re.compile(r"(\w+)\.$")
-_IMPORT = re.compile(r"from +([\w.]+) +import *(?:\([^)]*|(?:[^\n]|\\\r?\n)*)\Z")
+_IMPORT = re.compile(r"from +([\w.]+) +import *(?:\([^)]*|(?:[^\n]|\\\n\n?)*)\Z")
 _REFERENCES = frozenset((Kind.FREE, Kind.IMPORT, Kind.ATTRIBUTE, Kind.PHI))
 # What `from ... import *` usually brings, where its source is out of sight.
 _CONVENTIONAL = {

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis import torch_ops
+from torchmend_codemods.analysis.patterns import ASSIGNED
 from torchmend_codemods.analysis.project import Module, Project
 
 _WORDS = (*sorted(torch_ops.PARAMETER_NAMES), "parameters", "named_parameters")
@@ -18,16 +19,18 @@ _WEIGHTS = [
     for name in (
         r"weight(?:(?<=\.weight)|(?<=in_proj_weight))(?:_[hi]h\w*|_[gv]|_orig)?",
         r"bias(?:(?<=\.bias)|(?<=in_proj_bias))(?:_[hi]h\w*)?",
+        r"""weight(?<=["'.]weight)["']\)(?=[.\[])""",
         r"parameters(?:(?<=\.parameters)|(?<=named_parameters))\([^()]*\)",
     )
 ]
-_STORE = r"(?:(?:\.\w+|\]) *=(?!=)|\.(?:append|extend|register_buffer)\(|setattr\()"
-# Up to a part of the value, which may stand on the line after an opening bracket.
-_VALUE = r"[^\n]*(?:[(\[{,]\n[^\n]*)?"
+_STORE = rf"(?:(?:\.\w+|\]){ASSIGNED}|\.(?:append|extend|register_buffer)\(|setattr\()"
+# Up to a part of the value, which may stand lines below an opening bracket.
+_VALUE = r"[^\n]*(?:(?<=[(\[{,])\n+[^\n]+)*"
 _STORING = re.compile(rf"{_STORE}{_VALUE}\Z")
-_BINDING = re.compile(rf"\n[ \t]*(?:for )?([\w, ()]+?) (?:=|in) {_VALUE}\Z")
-_TYING = re.compile(r"(?:\.\w+|\]) *= *[\w.]+\n")  # The weight itself is stored.
-_DEFINED = re.compile(r"self\.(\w+) = [\w.]*Parameter\(")
+_BINDING = re.compile(rf"\n[ \t]*(?:for )?([\w, ()]+?)(?::[^=\n]+)? (?:=|in) {_VALUE}\Z")
+# The weight itself is stored.
+_TYING = re.compile(r"\n[^:\n]*(?:\.\w+|\]) *= *[\w.]+(?<!\.T)(?<!\.mT)\n")
+_DEFINED = re.compile(rf"self\.(\w+){ASSIGNED} [\w.]*Parameter\(")
 _VIEWED = re.compile(rf"{_NO_VIEW}[.\[]")
 _REACH = 200
 

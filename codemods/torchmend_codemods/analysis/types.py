@@ -79,7 +79,9 @@ class Types:
 
     def _answer(self, key: Op | Function | tuple[Function, str]) -> Iterable[Atom]:
         if isinstance(key, Op):
-            return self._of_op(key)
+            annotation = key.function.body.annotations.get(key)
+            declared = annotation and self._annotation(annotation, key.function)
+            return declared | {*self._of_op(key)} - UNKNOWN if declared else self._of_op(key)
         if not isinstance(key, Function):
             return self._field(*key)
         # A result does not depend on what other callers pass, or every helper would mix them up.
@@ -178,9 +180,7 @@ class Types:
     def _narrowed(self, op: Op) -> Iterable[Atom]:
         given = self.value(op.args[0])
         if len(op.args) == 1:
-            if isinstance(op.node, ast.pattern):
-                return given
-            return self._annotation(op.node, op.function) | given - UNKNOWN or given
+            return given
         found: set[Atom] = set(given & TRAITS)
         classes = self.value(op.args[1])
         for atom in {*classes, *item(a for a in classes if isinstance(a, Inside))}:
@@ -396,6 +396,9 @@ class Types:
             yield from holding(
                 NOTHING.union(*(self._solver.ask(f) for f in made if not f.is_class))
             )
+        if dotted == "collections.defaultdict" and call.args[1:]:
+            made = [a for a in self.value(call.args[1]) if isinstance(a, Function) and a.is_class]
+            yield from holding(NOTHING.union(*map(self._instance, made))) if made else ()
         if dotted == "dataclasses.field" and (factory := call.keywords.get("default_factory")):
             classes = (a for a in self.value(factory) if isinstance(a, Function) and a.is_class)
             yield from NOTHING.union(*map(self._instance, classes))

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 
 from torchmend_codemods.analysis import library, names, torch_ops, tying
-from torchmend_codemods.analysis.activations import Activations, builds_object
+from torchmend_codemods.analysis.activations import Activations
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, outermost, results_of
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import STORES, Gradients
@@ -277,7 +277,7 @@ class Views:
         for op in found:
             is_container = op.kind in _HOLDING or (op.kind is Kind.PHI and op is not holder)
             is_container = is_container or program.symbols.callee(op) in _COLLECTING
-            is_container = is_container or builds_object(program, op)
+            is_container = is_container or program.builds_object(op)
             parts = (op.stored,) if op.kind is Kind.STORE_ITEM else op.inputs * is_container
             same = (each for source in self._itself(op) for each in definitions(source))
             found += [each for each in dict.fromkeys((*parts, *same)) if each not in found]

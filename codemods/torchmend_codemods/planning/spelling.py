@@ -15,6 +15,7 @@ from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import Target
+from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.fills import Fill, Slot
 from torchmend_codemods.analysis.values import TENSORS, Is
 from torchmend_codemods.edits import Replace
@@ -51,6 +52,10 @@ class Spelling:
         names = (n for each in statements for n in ast.walk(each) if isinstance(n, ast.Name))
         rebound = {each.id for each in names if not isinstance(each.ctx, ast.Load)}
         stored = {key(op.args[0]) for op in fill.ops if op.kind is Kind.STORE_ITEM}
+        program = self._facts.program
+        calls = (op for op in fill.ops if op.kind is Kind.CALL and not program.operation(op))
+        given = (op for call in calls if not program.symbols.callee(call) for op in call.inputs[1:])
+        stored |= {key(op) for op in given if Is.CONTAINER in passed(program, op)}
         for part in ast.walk(node):
             op = fill.function.body.at.get(part)
             if getattr(part, "id", None) in rebound:
@@ -68,6 +73,8 @@ class Spelling:
         """`template`, or a variable that keeps its value where the loop may change that."""
         if all(map(self.is_stable, nodes)):
             return template
+        if any(getattr(n, "id", "") == self._fill.name for node in nodes for n in ast.walk(node)):
+            raise Unspellable  # As in `x = x.new_zeros(n)`, where the list has taken the name.
         name = self.free_name(role)
         self.saved[name] = template
         return name

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import key
+from torchmend_codemods.analysis.ir import Op, identity, key
 from torchmend_codemods.analysis.loops.allocations import Target
 from torchmend_codemods.analysis.loops.fills import Fill, Write, own_part, preparation
 from torchmend_codemods.analysis.loops.order import Run
 from torchmend_codemods.analysis.loops.sizes import number
+from torchmend_codemods.analysis.values import TENSORS, UNKNOWN, kinds
 from torchmend_codemods.edits import Collection, Replace, Store
 from torchmend_codemods.planning.guards import Fit, Guards
 from torchmend_codemods.planning.spelling import Spelling, Unspellable, is_pure
@@ -290,11 +291,18 @@ class _Writer:
         if self._is_seeded or self._form is Form.ROWS:
             return f".{method}_as({self._items}[0])"
         if self._is_list:
-            like = spell.node(self._made.shaped_like) if self._made.shaped_like else None
+            source = self._made.shaped_like
+            like = spell.node(source) if source and self._stays_tensor(source) else None
             if like is None or not spell.is_stable(like):
                 raise Unspellable
             name = spell.hole(like)
         return f".{method}_as({spell.subscript(name, write.slot)})"
+
+    def _stays_tensor(self, op: Op) -> bool:
+        """Whether it is no other object with a shape, nor a placeholder that is now a list."""
+        is_other = kinds(self._facts.program.known(op)) - TENSORS - UNKNOWN
+        fills = self._loops.fills(self._facts.module)
+        return not is_other and not any(identity(op) is each.made for each in fills)
 
     def _conversion(self) -> str:
         guards, spell, dtype, device = (

@@ -89,7 +89,8 @@ class Aliases:
             if not layers.is_code(program.local_value(op.args[0])):
                 return Does.WRITE
         if chains := layers.chains(program, self._sizes, op):
-            if self._effects.targets(op):
+            run_by = frozenset(each for run in chains for each in run)
+            if self._effects.targets(op) or self._effects.works_in_place(op.args[0], run_by):
                 return Does.WRITE
             computes = all(any(each.name in layers.COMPUTING for each in run) for run in chains)
             return Does.READ if computes else Does.ALIAS

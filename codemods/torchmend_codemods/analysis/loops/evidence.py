@@ -121,7 +121,9 @@ class Evidence:
                 return False
             pending += [each for each in sources if each not in seen]
             seen.update(sources)
-        is_given = program.features.has(Feature.GIVEN_WEIGHTS, Feature.ARRAYS_AS_TENSORS)
+        is_given = program.features.has(
+            Feature.GIVEN_WEIGHTS, Feature.ARRAYS_AS_TENSORS, Feature.COMPLEX
+        )
         return not program.mixes_floats and not is_given
 
     def _is_filled_elsewhere(self, op: Op) -> bool:
@@ -148,10 +150,16 @@ class Evidence:
                 sources = [op for op in operation.inputs if not program.symbols.dotted(op)]
             elif op.kind is Kind.CALL and (chains := layers.chains(program, self._sizes, op)):
                 is_plain = all(each.name in _PLAIN_LAYERS for run in chains for each in run)
+                is_plain = (
+                    is_plain and not self._sizes.resolve(op.args[0]).op.args[5:]
+                )  # Batch first?
                 sources = op.args[1:2] if is_plain else None
             elif op.kind is Kind.PARAMETER and not program.graph.arguments(op):
                 # Nothing in the project permutes it, though indexing an array may.
-                sources = None if program.features.has(Feature.ARRAYS_AS_TENSORS) else ()
+                is_unseen = program.graph.callers(op.function).is_lost
+                sources = (
+                    None if is_unseen or program.features.has(Feature.ARRAYS_AS_TENSORS) else ()
+                )
             elif not operation:
                 sources = self.origins(op)
             if sources is None:

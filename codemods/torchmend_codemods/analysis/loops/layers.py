@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.calls import Call
-from torchmend_codemods.analysis.ir import Function, Kind, Op, identity
+from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.loops.callers import passed
 from torchmend_codemods.analysis.loops.sizes import Sizes
 from torchmend_codemods.analysis.program import Program
@@ -15,6 +15,7 @@ from torchmend_codemods.analysis.values import (
     Layer,
     Method,
     Value,
+    is_open,
     item,
     kinds,
 )
@@ -52,7 +53,21 @@ def is_fixed_sequence(program: Program, sizes: Sizes, built: Op) -> bool:
         return False
     fields = [user.name for user in built.users if user.kind is Kind.STORE_ATTRIBUTE]
     text = built.function.module.text
-    return not sizes.resizes(built) and not any(f".{name}." in text for name in fields)
+    is_extended = sizes.resizes(built) or any(f".{name}." in text for name in fields)
+    return not is_extended and _holds_known_layers(program, built)
+
+
+def _holds_known_layers(program: Program, built: Op) -> bool:
+    """Whether its class adds only layers that are in sight, and hands it to no helper."""
+    stores = [user for user in built.users if user.kind is Kind.STORE_ATTRIBUTE]
+    owners = ((program.classes.class_of_self(op.args[0]), op.name) for op in stores)
+    loads = [op for cls, name in owners if cls for op in program.classes.fields(cls, name)]
+    for user, used in (use for op in (built, *loads) for use in uses(op)):
+        if user.kind is Kind.STORE_ITEM and is_open(program.local_value(user.stored)):
+            return False
+        if user.kind is Kind.CALL and used is not user.args[0] and not program.symbols.callee(user):
+            return False
+    return True
 
 
 def chains(program: Program, sizes: Sizes, call: Op) -> list[list[Layer]] | None:
@@ -100,6 +115,7 @@ def _declared_callee(program: Program, sizes: Sizes, call: Op) -> Value:
         if name_of(program, built) == "ModuleList":
             given = [item(passed(program, each)) for each in built.args[1:]]
             if not any({Is.UNKNOWN, Is.MODULE} & each for each in given):
-                return kinds(program.local_value(callee)) - {Is.MODULE}
+                known = kinds(program.local_value(callee)) - {Is.MODULE}
+                return known if _holds_known_layers(program, built) else frozenset()
     source = sizes.resolve(callee).op
     return kinds(passed(program, source if source.kind is Kind.PARAMETER else callee))

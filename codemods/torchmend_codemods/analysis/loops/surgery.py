@@ -6,6 +6,7 @@ import re
 from functools import cached_property
 
 from torchmend_codemods.analysis.ir import ANY, Kind, Op, identity
+from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import is_open
@@ -15,9 +16,10 @@ _WALKING = ("named_children", "named_modules", "_modules", "get_submodule")
 _BY_KEY = re.compile(
     r"\._modules(?:\[.*\]\s*=(?!=)|\.update\()|\.set_submodule\(|\] *= *[\w.]+\(.*inplace"
     r"|(?<!self)\.(?:register_parameter\(|_parameters\[.*\] *=(?!=))"
-    r"|\.(?:forward|__class__) *=(?!=)|(?<!self)\.weight *= *[\w.]*Parameter\("
+    r"|\.__class__ *=(?!=)|(?<!self)\.weight *= *(?:[\w.]*Parameter\(|\w+\n)"
+    r"|(?<!\))(?<!object)\.__setattr__\(|\.weight(?:\.data *= *|\.set_\()[^\n]*(?:\[|select|narrow)"
 )
-_ANY_SETTER = re.compile(r"setattr\((?!self,)[\w.]+, [\w.]+,")
+_ANY_SETTER = wrapped(r"setattr\((?!self,)[\w.]+, *[\w.]+,")
 # No container of layers takes a slice or several indices, which most stores to tensors have.
 _ITEM_STORE = re.compile(r"""(\[[^][()'"{}#,:\n]*[,:][^][()'"{}#\n]*)?\] *= *[A-Za-z_]""")
 
@@ -47,14 +49,17 @@ class Surgery:
             "_modules",
             "set_submodule",
             "inplace",
-            "forward",
             "__class__",
             "Parameter",
             "_parameters",
+            "weight",
+            "__setattr__",
             "register_parameter",
         )
         keyed = {file for word in clues for file in mentioning(word)}
         if any(_BY_KEY.search(file.text) for file in keyed):
+            return True
+        if self._program.classes.is_replaced("forward"):
             return True
         # Files that walk modules come first: they settle it with the least parsing.
         files = dict.fromkeys(file for word in (*_WALKING, "torch") for file in mentioning(word))
