@@ -153,7 +153,8 @@ class Backward:
             return [_Step(each, step.is_loss, False, True) for each in kept]
         if op.kind is Kind.CALL:
             is_stateful = step.is_retained and (step.is_loss or step.is_inside)
-            callee = (program.known if is_stateful else program.local_value)(op.args[0])
+            is_asked = is_stateful and not step.is_inside
+            callee = (program.known if is_asked else program.local_value)(op.args[0])
             functions = (call.function for call in program.graph.callees(op, callee))
             skipped = CONSTRUCTORS if is_stateful else ("forward", *CONSTRUCTORS)
             exits = (

@@ -23,58 +23,82 @@ _WEIGHTS = [
         r"parameters(?:(?<=\.parameters)|(?<=named_parameters))\([^()]*\)",
     )
 ]
-_STORE = rf"(?:(?:\.\w+|\]){ASSIGNED}|\.(?:append|extend|register_buffer)\(|setattr\()"
-# Up to a part of the value, which may stand lines below an opening bracket.
-_VALUE = r"[^\n]*(?:(?<=[(\[{,])\n+[^\n]+)*"
-_STORING = re.compile(rf"{_STORE}{_VALUE}\Z")
-_BINDING = re.compile(rf"\n[ \t]*(?:for )?([\w, ()]+?)(?::[^=\n]+)? (?:=|in) {_VALUE}\Z")
-# The weight itself is stored.
-_TYING = re.compile(r"\n[^:\n]*(?:\.\w+|\]) *= *[\w.]+(?<!\.T)(?<!\.mT)\n")
-_DEFINED = re.compile(rf"self\.(\w+){ASSIGNED} [\w.]*Parameter\(")
-_VIEWED = re.compile(rf"{_NO_VIEW}[.\[]")
-_REACH = 200
+_VIEWS = {
+    name for name, letters in torch_ops.TABLE.items() if "v" in letters and "w" not in letters
+}
+_VIEWS = _VIEWS - torch_ops.SAME_OR_COPY - {"detach"} | {"T", "mT"}
+_MAY_BE_VIEWED = re.compile(_NO_VIEW)
+_FIELD = re.compile(rf"self\.(\w+){ASSIGNED} [\w.]*\Z")
+_TAKEN_APART = re.compile(rf"{_NO_VIEW}[.\[]")
+_INDEXED = re.compile(r"""[^\s\[]*\[(?!["'])""")
+_SLICED = re.compile(r"[\[(]\w+\[.* for ")  # In a comprehension, before the weights are named.
+_MEMBER = re.compile(r"\.(\w+)")
+# Into a field, or into the container of a field or of a constant.
+_HOLDER = r"(?:\.\w+|\b[A-Z_]\w+)"
+_STORING = re.compile(
+    rf"(?:\.\w+|{_HOLDER}\[.*\]){ASSIGNED}|{_HOLDER}\.(?:append|extend)\("
+    r"|register_buffer\(|setattr\("
+)
+_BINDING = re.compile(r"\s*(?:for )?([\w, ()]+?)(?::[^=\n]+)? (?:=|in) ")
 
 
 def candidates(project: Project) -> Iterator[tuple[Module, list[int]]]:
-    """The weights that go into a store, at once or by way of their function's variables."""
+    """The weights that are viewed and stored, at once or by way of their function's variables."""
     found: dict[Module, list[int]] = {}
     for file in dict.fromkeys(file for word in _WORDS for file in project.mentioning(word)):
         found[file] = [m.start() for pattern in _WEIGHTS for m in pattern.finditer(file.text)]
     for name in _own_names(project):
         for file in project.mentioning(name):
-            read = (at for at in file.offsets(name) if _is_read_from_outside(file.text, at, name))
-            found.setdefault(file, []).extend(read)
+            found.setdefault(file, []).extend(_reads_from_outside(file.text, name))
     for file, offsets in found.items():
-        yield file, [at for at in offsets if _is_stored(file.text, at)]
+        yield file, [at for at in offsets if _is_kept_as_view(file.text, at)]
 
 
 def _own_names(project: Project) -> list[str]:
     """Those that the project's modules give their parameters."""
-    texts = (file.text for file in project.mentioning("Parameter"))
-    found = {name for text in texts for name in _DEFINED.findall(text)}
-    return sorted(found - torch_ops.PARAMETER_NAMES)
+    fields = (
+        _FIELD.search(file.text, file.text.rfind("\n", 0, at), at)
+        for file in project.mentioning("Parameter")
+        for at in file.offsets("Parameter")
+    )
+    return sorted({field[1] for field in fields if field} - torch_ops.PARAMETER_NAMES)
 
 
-def _is_read_from_outside(text: str, at: int, name: str) -> bool:
-    is_member = text[at - 1] == "." and not text.endswith("self.", 0, at)
-    return is_member and bool(_VIEWED.match(text, at + len(name)))
+def _reads_from_outside(text: str, name: str) -> Iterator[int]:
+    at = -1
+    while (at := text.find(f".{name}", at + 1)) >= 0:
+        if not text.endswith("self", 0, at) and _TAKEN_APART.match(text, at + 1 + len(name)):
+            yield at + 1
 
 
-def _is_stored(text: str, start: int) -> bool:
-    if _TYING.search(text, text.rfind("\n", 0, start), text.find("\n", start) + 1):
-        return False
-    uses, followed = [start], set[str]()
-    for at in uses:
-        if _STORING.search(text, max(at - _REACH, 0), at):
+def _is_kept_as_view(text: str, weight: int) -> bool:
+    uses, followed = [(weight, False)], set[str]()
+    for at, is_view in uses:
+        start, end = _statement_start(text, at), text.find("\n", at)
+        end = len(text) if end < 0 else end
+        is_view = is_view or bool(_INDEXED.match(text, at) or _SLICED.search(text, start, end))
+        is_view = is_view or not _VIEWS.isdisjoint(_MEMBER.findall(text, start, end))
+        if is_view and _STORING.search(text, start, at):
             return True
-        binding = _BINDING.search(text, max(at - _REACH, 0), at)
-        for name in set(re.findall(r"\w+", binding[1])) - followed if binding else ():
+        binding = _BINDING.match(text, start, at)
+        names = set(re.findall(r"\w+", binding[1])) if binding else set()
+        for name in names - followed:
             followed.add(name)
-            end = text.find("def ", at)
-            later = _word(name).finditer(text, at, len(text) if end < 0 else end)
-            uses += (match.start() for match in later)
+            uses += ((each, is_view) for each in _later_uses(text, name, end))
     return False
 
 
-def _word(name: str) -> re.Pattern[str]:
-    return re.compile(rf"{name}(?<![\w.]{name}){_NO_VIEW}")
+def _statement_start(text: str, at: int) -> int:
+    """That of its line, or of the lines above that a bracket or a comma continues."""
+    start = text.rfind("\n", 0, at) + 1
+    while (above := text[max(start - 3, 0) : start].rstrip("\n"))[-1:] in ("(", "[", "{", ","):
+        start = text.rfind("\n", 0, max(start - 3, 0) + len(above)) + 1
+    return start
+
+
+def _later_uses(text: str, name: str, at: int) -> Iterator[int]:
+    end = text.find("def ", at)
+    while (at := text.find(name, at + 1, None if end < 0 else end)) >= 0:
+        is_word = not (text[at - 1].isalnum() or text[at - 1] in "._")
+        if is_word and _MAY_BE_VIEWED.match(text, at + len(name)):
+            yield at
