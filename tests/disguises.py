@@ -151,12 +151,10 @@ def annotate(tree):
     class Annotator(ast.NodeTransformer):
         def visit_Assign(self, node):
             target, *others = node.targets
-            if others or not isinstance(target, (ast.Name, ast.Attribute)):
+            spelled = ast.unparse(target)
+            if others or spelled in declared or not re.fullmatch(r"(self\.)?\w+", spelled):
                 return node
-            is_name = isinstance(target, ast.Name)
-            if (is_name and target.id in declared) or getattr(target, "attr", "") == "data":
-                return node
-            return ast.AnnAssign(target, ast.Constant("object"), node.value, int(is_name))
+            return ast.AnnAssign(target, ast.Constant("object"), node.value, "." not in spelled)
 
     for function in nodes(tree, ast.FunctionDef):
         if not nodes(function, ast.ClassDef):
@@ -164,7 +162,9 @@ def annotate(tree):
 
 
 def shorten_torch(tree):
-    """Import it as `th`."""
+    """Import it as `th`, unless the name means more."""
+    if "torch" in bound_names(tree):
+        return
     imports = [each for node in nodes(tree, ast.Import) for each in node.names if not each.asname]
     plain = [each for each in imports if each.name.partition(".")[0] == "torch"]
     if all(each.name == "torch" for each in plain):
@@ -174,15 +174,18 @@ def shorten_torch(tree):
             node.id = "th" if node.id == "torch" else node.id
 
 
-def respell(source, draw):
-    """The same file with annotations, another name for torch, or other line lengths and ends."""
-    tree = ast.parse(source)
-    for change in (annotate, shorten_torch):
-        if draw.random() < 0.5:
-            change(tree)
-    text = ast.unparse(ast.fix_missing_locations(tree))
-    text = black.format_str(text, mode=black.Mode(line_length=draw.choice((40, 60, 88))))
-    return text.replace("\n", draw.choice(("\n", "\r\n")))
+def respell(texts, draw):
+    """The same files with annotations, another name for torch, or other line lengths and ends."""
+    shares_names, files = any("import *" in text for text in texts.values()), {}
+    for path, source in texts.items():
+        tree = ast.parse(source)
+        for change in (annotate,) if shares_names else (annotate, shorten_torch):
+            if draw.random() < 0.5:
+                change(tree)
+        mode = black.Mode(line_length=draw.choice((40, 60, 88)))
+        text = black.format_str(ast.unparse(ast.fix_missing_locations(tree)), mode=mode)
+        files[str(path)] = text.replace("\n", draw.choice(("\n", "\r\n")))
+    return files
 
 
 def disguise(source, draw):

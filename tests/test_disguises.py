@@ -49,5 +49,5 @@ def test_a_disguise_earns_no_harmful_fix(case, seed, tmp_path):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("case", CHOSEN, ids=name_of)
 def test_another_spelling_earns_no_harmful_fix(case, seed, tmp_path):
-    draw, texts = random.Random(f"{case.name} {seed}"), sources(lay_out(case, tmp_path / "case"))
-    assert_harmless({str(path): respell(text, draw) for path, text in texts.items()}, tmp_path)
+    texts = sources(lay_out(case, tmp_path / "case"))
+    assert_harmless(respell(texts, random.Random(f"{case.name} {seed}")), tmp_path)

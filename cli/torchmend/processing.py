@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from torchmend_codemods.trace.evidence import Evidence
 
 _FILES_PER_WORKER = 30  # With fewer, starting a process costs more than it saves.
-_MEMORY = 900_000_000  # Bytes, past which a process lets go of what it has learned.
+_MEMORY = 1_100_000_000  # Bytes, past which a process lets go of what it has learned.
 _PROGRESS_AFTER = 0.5  # Seconds.
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.memo import memo
-from torchmend_codemods.analysis.patterns import ASSIGNED, SETTING, wrapped
+from torchmend_codemods.analysis.patterns import ASSIGNED, SETTING, line_around, wrapped
 from torchmend_codemods.analysis.project import Module, Project
 from torchmend_codemods.analysis.symbols import Symbols
 
@@ -291,14 +291,9 @@ def _is_argument(target: re.Match[str]) -> bool:
 
 def _starts_member(text: str, at: int) -> bool:
     """Whether a statement starts there, and the nearest line further left is that of a class."""
-    start = text.rfind("\n", 0, at) + 1
-    indent = text[start:at]
-    while start and indent.isspace():
-        start = text.rfind("\n", 0, start - 1) + 1
-        head = text[start : start + len(indent) + 6].partition("\n")[0]
-        if not head.startswith(indent) and head.lstrip()[:1].isalpha():
-            return head.lstrip().startswith("class ")
-    return False
+    is_first = text[text.rfind("\n", 0, at) + 1 : at].isspace()
+    outer = line_around(text, at) if is_first else -1
+    return outer >= 0 and text[outer:at].lstrip().startswith("class ")
 
 
 def _spelled_owner(file: Module, at: int) -> str | None:

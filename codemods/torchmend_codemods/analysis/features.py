@@ -78,7 +78,7 @@ class Feature(Enum):
     GRADIENT_GRAPHS = (
         "",
         "create_graph grad backward",
-        r"create_graph(?!\s*=\s*False)|\.grad(?:,[\w., ]*)? *[-+*/]?= *(?![ =]|None)"
+        r"create_graph(?!\s*=\s*False)|\.grad(?:,[\w., ]*\)?)? *[-+*/]?= *(?![ =]|None)"
         r"|backward\([^()=]*,[^()=]*,"
         # An in-place operation with more than numbers, on a gradient or on a name for one.
         r"|\.grad\.\w+_\((?![-\d.,e ]*\))"

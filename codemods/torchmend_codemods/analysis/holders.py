@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from functools import cached_property
 
+from torchmend_codemods.analysis.calls import CONSTRUCTORS
 from torchmend_codemods.analysis.escapes import Escapes
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, definitions, identity, key
@@ -106,7 +107,20 @@ class Holders:
         if len(zipped) < 2:
             return False
         blueprints = frozenset().union(*map(self._blueprints, zipped))
-        return len(blueprints) > 1 or "" in blueprints or not self._are_row_major
+        is_varied = len(blueprints) > 1 or "" in blueprints or self._rebuilds_models
+        return is_varied or not self._are_row_major
+
+    @cached_property
+    def _rebuilds_models(self) -> bool:
+        """Whether any module gets another layer or parameter after it was built."""
+        program = self._program
+        stores = (op for op in self._escapes.ops if op.kind is Kind.STORE_ATTRIBUTE)
+        return any(
+            any(map(program.is_module, program.known(op.args[0])))
+            and any(a is Is.PARAMETER or program.is_module(a) for a in program.known(op.stored))
+            for op in stores
+            if op.function.name not in CONSTRUCTORS and op.name != "data"
+        )
 
     @cached_property
     def _are_row_major(self) -> bool:

@@ -18,7 +18,7 @@ from torchmend_codemods.analysis.values import TENSORS, Method, is_only
 _BY_STRING = wrapped(
     SETTING + r"(?:[\w.]*(?:init|Tensor|Parameter|functional|\bF|\btorch)|nn[fF]|th),"
 )
-_LOOKED_UP = wrapped(r"""(?:modules\[|import_module\()["'](torch[\w.]*)""")
+_LOOKED_UP = wrapped(r"""(?:modules\[\s*|import_module\()["'](torch[\w.]*)""")
 # What follows a name as a key or as a keyword, where its value may be a function.
 _GIVEN = re.compile(r"""["'] *: *(?:lambda|[\w.]+ *[,}\n])|=(?:lambda|[\w.]+\.(?P<member>\w+))""")
 _BY_VARIABLE = wrapped(r"setattr\((?!self,|module,)(\w+),")

@@ -27,7 +27,7 @@ _IN_WORDS = frozenset(string.ascii_letters + string.digits + "_")
 _DECLARATIONS = {word: re.compile(word + r" ([\w, ]+)") for word in ("global", "nonlocal")}
 _CLASS = re.compile(r"class\s+(\w+)\s*(?:\(([^:]*))?")
 _STORED = re.compile(
-    r"""["'],|(?:\[[^\n]*\])?\s*(?:[-+*/]?=[^=]|: [\w\[\]., |]+ ="""
+    r"""["'],|(?:\[[^\n]*\])?\s*(?:[-+*/]?=[^=]|: [\w\[\]., |"']+ ="""
     r"|\.(?:append|extend|insert|update)\(|,[^\n()]*= |,?\s*\) *= )"
 )
 _ALIAS = re.compile(r" as ([A-Z_]\w*)")

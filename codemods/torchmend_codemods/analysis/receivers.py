@@ -22,7 +22,7 @@ from torchmend_codemods.analysis.ir import (
     uses,
 )
 from torchmend_codemods.analysis.memo import memo
-from torchmend_codemods.analysis.patterns import wrapped
+from torchmend_codemods.analysis.patterns import ASSIGNED, wrapped
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.project import Module
 from torchmend_codemods.analysis.values import (
@@ -37,7 +37,7 @@ from torchmend_codemods.analysis.values import (
 
 _WITH_OWN_DATA = frozenset({Is.ARRAY, Is.PACKED, Is.RECORD})
 _BUILT = re.compile(r" = (?:torch\.)?nn\.([A-Z]\w+)\(")
-_MADE = wrapped(r"""(?:(?:, [\w.]+)* = |["'], *)([\w.]+)(\()?""")
+_MADE = wrapped(rf"""(?:{ASSIGNED}[\s(]*|["'], *)([\w.]+)(\()?""")
 _FRAMEWORKS = torch_ops.words("chainer paddle mindspore mxnet jittor megengine oneflow tinygrad")
 _TAKING_BYTES = ("hashlib.", "hmac.", "zlib.", "base64.", "binascii.", "bytes", "memoryview")
 _MEMBERS = torch_ops.words(
@@ -262,7 +262,7 @@ class Receivers:
 
     def _may_be_record(self, file: Module, stored: re.Match[str]) -> bool:
         """Whether the text builds one in the store, or for the variable that is stored."""
-        built = re.compile(rf"{re.escape(stored[1])} = ([\w.]+)\(")
+        built = re.compile(rf"{re.escape(stored[1])}{ASSIGNED}[\s(]*([\w.]+)\(")
         start = max(file.text.rfind("def ", 0, stored.start()), 0)
         callees = [stored[1]] if stored[2] else built.findall(file.text, start, stored.start())
         return any(map(self._program.records.may_be_made_by, callees))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.patterns import ASSIGNED
+from torchmend_codemods.analysis.patterns import ASSIGNED, statement_start
 from torchmend_codemods.analysis.project import Module, Project
 
 _WORDS = (*sorted(torch_ops.PARAMETER_NAMES), "parameters", "named_parameters")
@@ -28,10 +28,10 @@ _VIEWS = {
 }
 _VIEWS = _VIEWS - torch_ops.SAME_OR_COPY - {"detach"} | {"T", "mT"}
 _MAY_BE_VIEWED = re.compile(_NO_VIEW)
-_FIELD = re.compile(rf"self\.(\w+){ASSIGNED} [\w.]*\Z")
+_FIELD = re.compile(rf"self\.(\w+){ASSIGNED}[\s(]*[\w.]*\Z")
 _TAKEN_APART = re.compile(rf"{_NO_VIEW}[.\[]")
 _INDEXED = re.compile(r"""[^\s\[]*\[(?!["'])""")
-_SLICED = re.compile(r"[\[(]\w+\[.* for ")  # In a comprehension, before the weights are named.
+_SLICED = re.compile(r"[\[(]\s*\w+\[.*\s+for ")  # In a comprehension, before the weights are named.
 _MEMBER = re.compile(r"\.(\w+)")
 # Into a field, or into the container of a field or of a constant.
 _HOLDER = r"(?:\.\w+|\b[A-Z_]\w+)"
@@ -57,7 +57,7 @@ def candidates(project: Project) -> Iterator[tuple[Module, list[int]]]:
 def _own_names(project: Project) -> list[str]:
     """Those that the project's modules give their parameters."""
     fields = (
-        _FIELD.search(file.text, file.text.rfind("\n", 0, at), at)
+        _FIELD.search(file.text, statement_start(file.text, at), at)
         for file in project.mentioning("Parameter")
         for at in file.offsets("Parameter")
     )
@@ -74,7 +74,7 @@ def _reads_from_outside(text: str, name: str) -> Iterator[int]:
 def _is_kept_as_view(text: str, weight: int) -> bool:
     uses, followed = [(weight, False)], set[str]()
     for at, is_view in uses:
-        start, end = _statement_start(text, at), text.find("\n", at)
+        start, end = statement_start(text, at), text.find("\n", at)
         end = len(text) if end < 0 else end
         is_view = is_view or bool(_INDEXED.match(text, at) or _SLICED.search(text, start, end))
         is_view = is_view or not _VIEWS.isdisjoint(_MEMBER.findall(text, start, end))
@@ -86,14 +86,6 @@ def _is_kept_as_view(text: str, weight: int) -> bool:
             followed.add(name)
             uses += ((each, is_view) for each in _later_uses(text, name, end))
     return False
-
-
-def _statement_start(text: str, at: int) -> int:
-    """That of its line, or of the lines above that a bracket or a comma continues."""
-    start = text.rfind("\n", 0, at) + 1
-    while (above := text[max(start - 3, 0) : start].rstrip("\n"))[-1:] in ("(", "[", "{", ","):
-        start = text.rfind("\n", 0, max(start - 3, 0) + len(above)) + 1
-    return start
 
 
 def _later_uses(text: str, name: str, at: int) -> Iterator[int]:

@@ -221,7 +221,7 @@ class Views:
         is_own = target is not None and view in self.chain(target)
         return not is_own and self._activations.has_node(view)
 
-    def _is_of_flagged(self, view: Op) -> bool:
+    def is_of_flagged(self, view: Op) -> bool:
         """Whether it views a leaf that is no parameter, and so may be a view itself."""
         leaves = filter(self._gradients.is_leaf, self._bases(view))
         return any(Is.PARAMETER not in self._program.known(each) for each in leaves)
@@ -377,7 +377,7 @@ class Views:
             objecting = chain(
                 (e for e in views if is_repointed or self.is_brittle(e) or is_hooked(e)),
                 (each for each in older if self.is_rebuilt(each, given)),
-                filter(self._is_of_flagged, views),
+                filter(self.is_of_flagged, views),
             )
             if view := next(objecting, None):
                 return view, []

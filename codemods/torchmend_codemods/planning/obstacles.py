@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
+from itertools import chain
 
 from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
@@ -139,9 +140,11 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
     rebuilt = tuple(each for each in older if views.is_rebuilt(each, target))
     if site.form is Form.READ:  # The alias has its source's place, but its own views have no graph.
         older = rebuilt
-    nearby = (*views.chain(target), *older)
+    behind = views.behind(target) if site.form is not Form.READ else ()
+    handed = tuple(each for each in behind if each not in views.chain(target))
+    nearby = (*views.chain(target), *older, *handed)
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
-    view = view or next(iter(rebuilt), None)
+    view = view or next(chain(rebuilt, filter(views.is_of_flagged, handed)), None)
     is_hooked = any(map(analysis.gradients.is_hooked, filter(None, (view, *nearby))))
     if is_hooked or analysis.hooks.watch_view_of(target):
         detail = f"a write to {name} that autograd sees drops the hook of any view of it"
@@ -149,8 +152,6 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
     if asked := next((each for each in nearby if any(views.askers(each))), None):
         detail = f"the view from {place(asked)} gets no gradient once {name} is written"
         return Obstacle(Cause.WATCHED_VIEW, detail)
-    if view is None and site.form is not Form.READ:
-        view = next(filter(views.is_brittle, views.behind(target)), None)
     if view is None:
         return None
     is_refused = views.is_brittle(view)

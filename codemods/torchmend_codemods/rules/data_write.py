@@ -77,12 +77,25 @@ def _not_in_place(facts: Facts, site: Site) -> Obstacle | None:
         return Obstacle(
             Cause.NO_EQUIVALENT, f"the operator is not in place if {operand} is an array"
         )
+    if _may_rebind(facts, site):
+        return Obstacle(Cause.NO_EQUIVALENT, f"the operator may undo an assignment in {operand}")
     if _may_reflect(facts, site.top):
         return Obstacle(Cause.NO_EQUIVALENT, f"the operator may run a method of {operand}")
     if Is.SPARSE in program.value(site.receiver) or program.may_be_inference_tensor(site.receiver):
         detail = "on a sparse or inference tensor, storing the result back matters"
         return Obstacle(Cause.SPECIAL_TENSOR, detail)
     return None
+
+
+def _may_rebind(facts: Facts, site: Site) -> bool:
+    """Whether the operand calls something that gives a tensor another storage."""
+    operand = site.op.function.body.ops[site.op.index : site.top.index]
+    named = (each.body.named for each in facts.analysis.loops.sizes.helpers(operand))
+    ops = (op for each in named for name in ("data", "set_") for op in each.get(name, ()))
+    return any(
+        op.name == "set_" or (op.kind is Kind.STORE_ATTRIBUTE and op.node is not op.statement)
+        for op in ops
+    )
 
 
 def _may_reflect(facts: Facts, operator: Op) -> bool:

@@ -116,7 +116,7 @@ def _may_be_none(facts: Facts, call: Op) -> bool:
         fields = (each for cls in classes for each in program.classes.member(cls, name))
         if any(identity(each).literal is None for each in fields):
             return True
-        optional = re.compile(rf"namedtuple\(.*\b{re.escape(name)}\b.*defaults=.*None")
+        optional = re.compile(rf"namedtuple\([^=]*\b{re.escape(name)}\b[^=]*defaults=[^)]*None")
         if any(optional.search(file.text) for file in program.project.mentioning("namedtuple")):
             return True
     if Is.GRADIENT in program.local_value(tensor) or (

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
-from torchmend_codemods.analysis.calls import Call, is_spread
+from torchmend_codemods.analysis.calls import CONSTRUCTORS, Call, is_spread
 from torchmend_codemods.analysis.gradients import STORES
 from torchmend_codemods.analysis.ir import ANY, Function, Kind, Op, identity, key, uses
 from torchmend_codemods.analysis.loops.allocations import (
@@ -162,7 +162,7 @@ class Sizes:
         is_own = op.kind is not Kind.FREE and self._program.classes.class_of_self(op.args[0])
         if is_own and self._program.classes.is_replaced(op.name):
             return True
-        if op.kind is Kind.ATTRIBUTE and self._is_computed_anew(op):
+        if op.kind is Kind.ATTRIBUTE and (self._is_computed_anew(op) or self._is_set_by_owner(op)):
             return True
         helped = (each for helper in helpers for each in helper.body.named.get(op.name, ()))
         return any(
@@ -171,6 +171,15 @@ class Sizes:
             for each in chain(self._accesses(module, op.name), helped)
             if each.function.name != "__init__" or each.function is op.function
         )
+
+    def _is_set_by_owner(self, field: Op) -> bool:
+        """Whether another object has it, and a method of that sets it, whoever may call that."""
+        program, owner = self._program, field.args[0]
+        if field.name in torch_ops.METADATA or owner is field.function.this:
+            return False
+        classes = classes_in(program.known(owner))
+        stores = (each for cls in classes for each in program.classes.stores(cls, field.name))
+        return any(each.function.name not in CONSTRUCTORS for each in stores)
 
     def _may_resize(self, container: Op, user: Op) -> bool:
         if user.kind is Kind.STORE_ITEM and user.args[0] is container:
