@@ -101,6 +101,18 @@ class Symbols:
             scope = scope.outer
         return found + sorted(self._exported.ask((module, name)), key=position)
 
+    def hides_builtin(self, function: Function, name: str) -> bool:
+        """Whether the function, a scope around it or a starred import binds the name."""
+        scopes = [function]
+        for scope in scopes:
+            if name in scope.body.bindings and (scope is function or not scope.is_class):
+                return True
+            stars = scope.body.bindings.get("*", ())
+            sources = (self._locate(_package(each.name), scope.module) for each in stars)
+            outer = (scope.outer, *(each.top for each in sources if each))
+            scopes += [each for each in outer if each and each not in scopes]
+        return False
+
     def _export(self, key: tuple[Module, str]) -> Iterator[Op]:
         module, name = key
         bindings = module.top.body.bindings

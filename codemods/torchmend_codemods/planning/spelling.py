@@ -36,6 +36,11 @@ class Spelling:
         start, end = self._facts.span(node)
         return f"{{{start}:{end}}}"
 
+    def builtin(self, name: str) -> str:
+        if self._facts.program.symbols.hides_builtin(self._fill.function, name):
+            raise Unspellable
+        return name
+
     def node(self, op: Op) -> ast.expr:
         """The expression in the allocation that has this value."""
         at = self._fill.function.body.at
@@ -147,7 +152,12 @@ class Spelling:
         is_clipped = self._facts.program.symbols.callee(identity(at[piece.upper])) == "min"
         if is_clipped or not has_ragged_end:
             return step or f"{upper} - {lower}"
-        return f"min({step}, {extent} - {lower})" if step else f"min({upper}, {extent}) - {lower}"
+        least = self.builtin("min")
+        return (
+            f"{least}({step}, {extent} - {lower})"
+            if step
+            else f"{least}({upper}, {extent}) - {lower}"
+        )
 
     def conversion(self, target: Target, axis: str) -> tuple[str, str]:
         """The method, and its argument, that gives a tensor this dtype or device."""

@@ -102,7 +102,7 @@ class _Writer:
         stores = tuple(self._store(write, conversion) for write in self._writes)
         start = "[]"
         if self._form is Form.ROWS:
-            start = f"list({fill.name}.unbind({self._slot.dim or ''}))"
+            start = f"{spell.builtin('list')}({fill.name}.unbind({self._slot.dim or ''}))"
         elif self._is_seeded:
             start = f"[{spell.allocation(fill.made, list(map(spell.hole, self._slot_sizes())))}]"
         test, empty = self._emptiness()
@@ -238,7 +238,7 @@ class _Writer:
             if run.length and isinstance(node, (ast.Name, ast.Constant)):
                 if size(at[node]) == run.length + number(run.start) and self._spell.is_stable(node):
                     return self._spell.hole(node)
-        return f"len({self._items})" + f" + {run.start}" * bool(run.start)
+        return f"{self._spell.builtin('len')}({self._items})" + f" + {run.start}" * bool(run.start)
 
     def _store(self, write: Write, conversion: str) -> Store:
         span, guards, found = self._facts.span, self._guards, ""
