@@ -60,11 +60,7 @@ class Feature(Enum):
         "device",
         r"with torch\.device\(",
     )
-    CPU_AUTOCAST = (
-        "",
-        "autocast",
-        r"""autocast\((?:device_type=)?["']cpu|cpu\.amp\.autocast""",
-    )
+    CPU_AUTOCAST = ("", "autocast", r"""autocast\((?:device_type=)?["']cpu|cpu\.amp\.autocast""")
     HALF = ("float16 HalfTensor", "half", r"\.half\b")
     INPUT_HOOKS = ("register_forward_pre_hook register_module_forward_pre_hook",)
     SPARSE = (

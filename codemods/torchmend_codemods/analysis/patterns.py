@@ -8,11 +8,14 @@ import re
 ASSIGNED = r"(?::[^=\n]+|,[\w.,\[\] ]*)? *=(?!=)"
 # The start of a call that sets an attribute by a name, up to its first argument.
 SETTING = r"(?:setattr|patch\.object)\("
+_GAP = r"\s*(?!\s)"  # All of it, or a failing search would try each length of each gap.
+_CLAUSE = re.compile(r"[ \t]+(?:\.|(?:for|if|else) .*[^:\n]\n)")  # It continues an expression.
+_OPEN = ("(", "[", "{", ",")
 
 
 def wrapped(pattern: str) -> re.Pattern[str]:
     """A line may end after each `\\(` of the pattern, and after each `, *`."""
-    return re.compile(pattern.replace(r"\(", r"\(\s*").replace(", *", r",\s*"))
+    return re.compile(pattern.replace(r"\(", r"\(" + _GAP).replace(", *", "," + _GAP))
 
 
 def line_around(text: str, at: int) -> int:
@@ -30,6 +33,10 @@ def line_around(text: str, at: int) -> int:
 
 def statement_start(text: str, at: int) -> int:
     """That of its line, or of the line above that opens the bracket around it."""
-    while (outer := line_around(text, at)) >= 0 and text[text.find("\n", outer) - 1] in "([{,":
-        at = outer
-    return text.rfind("\n", 0, at) + 1
+    start = text.rfind("\n", 0, at) + 1
+    while text[max(start - 3, 0) : start].rstrip().endswith(_OPEN) or _CLAUSE.match(text, start):
+        outer = line_around(text, start)
+        if outer < 0 or not text.endswith(_OPEN, 0, text.find("\n", outer)):
+            break
+        start = outer
+    return start
