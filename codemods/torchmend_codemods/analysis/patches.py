@@ -48,9 +48,7 @@ class Patches:
     def _namespaces(self, name: str) -> set[str]:
         """Those in which a function of that name is stored; "" stands for a single object."""
         program, spelled = self._program, f".{name} = "
-        pattern = re.compile(
-            rf"\.{name}(?<!self\.{name}) = (?:lambda|\(|\w+\s|[\w.]+\(|[\w.]+\.{name}\s)"
-        )
+        pattern = re.compile(rf"\.{name}(?<!self\.{name}) = ")
         files = (file for file in program.project.mentioning(name) if spelled in file.text)
         stores = [
             *(op for file in files for op in _stores(file, pattern.finditer(file.text))),
@@ -113,7 +111,7 @@ class Patches:
         program, value = self._program, store.stored
         return (
             bool(program.symbols.dotted(store.args[0]))
-            or (value.name == store.name and self._may_be_on_tensor(store))
+            or self._may_be_on_tensor(store)
             or program.symbols.callee(value) in ("types.MethodType", "functools.partial")
             or any(isinstance(atom, (Function, Method)) for atom in program.local_value(value))
         )

@@ -276,15 +276,30 @@ class Places:
         root, path = place
         for depth, name in enumerate(path):
             owner = Place(root, path[:depth])
-            for store in root.function.body.named.get(name, ()):
-                if store.kind is Kind.STORE_ATTRIBUTE and owner in self.named(store.args[0]):
-                    yield from (each.plus(*path[depth + 1 :]) for each in self.named(store.args[1]))
+            for access, value in self._puts(root.function, name):
+                if owner in self.named(access.args[0]):
+                    yield from (each.plus(*path[depth + 1 :]) for each in self.named(value))
         for atom in self._program.local_value(root) if path[0] != ANY else ():
             if isinstance(atom, Instance):
                 for value in self._field_values(atom.cls, path[0]):
                     for stored in self.named(value):
                         for alias in self.aliases(stored.plus(*path[1:])):
                             yield from self._on_object(alias, root, value.function)
+
+    @memo
+    def _puts(self, function: Function, name: str) -> list[tuple[Op, Op]]:
+        """What it stores in an attribute, or adds to the container in another object's."""
+        named = function.body.named.get(name, ())
+        found = [(op, op.stored) for op in named if op.kind is Kind.STORE_ATTRIBUTE]
+        for op in named:
+            if op.kind is Kind.ATTRIBUTE and op.args[0] is not function.this:
+                added = (user for user in op.users if user.kind is Kind.STORE_ITEM)
+                found += [
+                    (op, each.stored)
+                    for each in added
+                    if len(each.args) == 2 and each.args[0] is op
+                ]
+        return found
 
     def _stored_by_callees(self, place: Place) -> Iterator[Place]:
         """The arguments that a call puts there, as `box.keep(x)` may."""
@@ -402,7 +417,7 @@ class Places:
         saved = [place for place in first if place.root.kind is Kind.PARAMETER]
         for one, other in product(saved, second):
             home, is_given = one.root.function, other.root.kind is Kind.PARAMETER
-            is_sibling = is_given and other.root.function is home and other.root is not one.root
+            is_sibling = is_given and other.root.function is home
             is_kept = other == pair[1] and not is_given and other.root.function is not home
             for call in (
                 self._program.graph.callers(home, False).calls if is_sibling or is_kept else ()

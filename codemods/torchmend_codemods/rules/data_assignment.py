@@ -12,7 +12,7 @@ from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import key
 from torchmend_codemods.analysis.sites import Form, Site
-from torchmend_codemods.analysis.values import Is
+from torchmend_codemods.analysis.values import Is, classes_in
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, GradMode, KeepValue, Read, Replace, ToCall
 from torchmend_codemods.findings import Finding
@@ -166,7 +166,11 @@ def _replacement(facts: Facts, head: Site) -> Plan | None:
     slot = construction.slot(head.receiver) if isinstance(head.node.value, ast.Attribute) else None
     if not slot or not _is_simple(head) or not construction.is_unshared(head.receiver, head.op):
         return None
-    if not facts.program.value(head.op.args[1]).isdisjoint(_NO_PARAMETERS):
+    value = facts.program.value(head.op.stored)
+    # A parameter keeps the class of the tensor that it is made of.
+    bases = (base for cls in classes_in(value) for base in facts.program.classes.outside_bases(cls))
+    is_subclass = any(base.endswith(".Tensor") for base in bases)
+    if is_subclass or not value.isdisjoint(_NO_PARAMETERS):
         return None
     plan = reads.operands(facts, head, False)
     edits = [Read(facts.span(head.node), False), *_wrapped(facts, head, slot, plan.edits)]

@@ -243,7 +243,10 @@ class Sizes:
                 return number(0) - left
             if len(left.terms) * len(right.terms) < 16:
                 return {"add": left + right, "sub": left - right, "mul": left * right}[op.name]
-        if self._program.symbols.callee(op) == "len" and op.args[1:]:
+        is_length = self._program.symbols.callee(op) == "len" and op.args[1:]
+        if (is_length or self.measured(op, frame)) and self.reshapes(op.function):
+            return unknown(Ref(op, frame))  # It may differ each time that it is read.
+        if is_length:
             return self.length(op.args[1], op.index, frame)
         if measured := self.measured(op, frame):
             return self.extent(*measured, frame)
