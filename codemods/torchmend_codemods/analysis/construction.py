@@ -184,6 +184,12 @@ class Construction:
             found = self._program.symbols.functions(decorator)
             results = [result for each in found for result in each.results]
             is_same = results and all(op.kind is Kind.PARAMETER for op in results)
+            stores = (
+                op for each in found for op in each.body.ops if op.kind is Kind.STORE_ATTRIBUTE
+            )
+            is_same = is_same and not any(
+                op.name in (ANY, *_BUILDING, *_REGISTERING) for op in stores
+            )
             if not is_same and decorator.name not in ("staticmethod", "classmethod"):
                 return False
         return True
@@ -386,7 +392,8 @@ class Construction:
             for name in _BUILDING
             for f in classes.methods(each, name)
         ]
-        if any(map(_is_made_otherwise, classes.lineage(cls))):
+        lineage = classes.lineage(cls)
+        if any(map(_is_made_otherwise, lineage)) or not all(map(self._is_undecorated, lineage)):
             return None
         is_embedding = "torch.nn.Embedding" in classes.outside_bases(cls)
         for method in found:
@@ -490,7 +497,10 @@ def _may_bring_weight(call: Op) -> bool:
 
 
 def _is_made_otherwise(cls: Function) -> bool:
-    """Whether a metaclass, or a hook of a base, may run more than the constructor."""
+    """Whether a metaclass, a hook of a base or an assigned method may take part in building."""
+    bound = (op for name in _BUILDING for op in cls.body.bindings.get(name, ()))
+    if any(op.kind is not Kind.DEFINE or op.name not in _BUILDING for op in bound):
+        return True
     is_plain = all(ast.unparse(each.value).endswith("ABCMeta") for each in cls.node.keywords)
     return not is_plain or not {"__new__", "__init_subclass__"}.isdisjoint(cls.body.bindings)
 

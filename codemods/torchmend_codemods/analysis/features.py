@@ -66,9 +66,10 @@ class Feature(Enum):
     SPARSE = (
         "to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr sparse_coo sparse_csr "
         "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_mask sparse_grad SparseAdam",
-        "sparse Embedding",
+        "sparse Embedding EmbeddingBag",
         r"""sparse(?:\s*=|["']\s*[:\]]\s*=?)\s*(?!\s|False)|torch\.sparse\."""
-        r"""|(?<=["'])sparse["'](?!\s*[:\]])|Embedding\((?:[^(),=]+, *){6}True""",
+        r"""|(?<=["'])sparse["'](?!\s*[:\]])|"""
+        r"nn\.Embedding\w*\((?:(?:[^(),=]+, *){6}True|[^()]*\*\*\w)",
     )
     QUANTIZING = ("quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic",)
     PASSED_MODES = ("", "inference_mode", r"torch\.inference_mode\b(?!\()")

@@ -408,7 +408,27 @@ class Places:
 
     def may_meet(self, first: Place, second: Place) -> bool:
         """Whether some caller passes one object for what the two places of parameters name."""
-        return bool(self._meetings.ask((first, second)))
+        return bool(self._meetings.ask((first, second))) or self._are_filled_alike(first, second)
+
+    def _are_filled_alike(self, first: Place, second: Place) -> bool:
+        """Whether a method's caller has put one object into two fields of its `self`."""
+        method = first.root.function
+        if not first.root is second.root is method.this:
+            return False
+        for call in self._program.graph.callers(method, False).calls:
+            own = {each.root for each in self.at_caller(Place(first.root), call)}
+            one, other = (
+                [
+                    a
+                    for p in self.at_caller(place, call)
+                    for a in self.aliases(p)
+                    if a.root not in own
+                ]
+                for place in (first, second)
+            )
+            if overlap(one, other):
+                return True
+        return False
 
     def _meet(self, pair: tuple[Place, Place]) -> Iterable[bool]:
         first, second = map(self.aliases, pair)
@@ -417,7 +437,7 @@ class Places:
         saved = [place for place in first if place.root.kind is Kind.PARAMETER]
         for one, other in product(saved, second):
             home, is_given = one.root.function, other.root.kind is Kind.PARAMETER
-            is_sibling = is_given and other.root.function is home
+            is_sibling = is_given and other.root.function is home and other.root is not one.root
             is_kept = other == pair[1] and not is_given and other.root.function is not home
             for call in (
                 self._program.graph.callers(home, False).calls if is_sibling or is_kept else ()
