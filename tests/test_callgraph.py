@@ -60,9 +60,18 @@ def test_arguments_come_by_position_and_by_keyword():
     assert spelled(code.program.graph.arguments(parameter)) == ["2", "3"]
 
 
-def test_an_unseen_argument_is_not_left_out():
-    code = Analysed("def f(x): pass\nf(1)\nlist(map(f, things))")
+@pytest.mark.parametrize(
+    "use", ["sorted(things, key=f)", "max(things, key=f)", "filter(f, things)", "iter(f, None)"]
+)
+def test_an_unseen_argument_is_not_left_out(use):
+    code = Analysed(f"def f(x): pass\nf(1)\n{use}")
     assert None in code.program.graph.arguments(code.function("f").body.parameters["x"])
+
+
+def test_map_hands_over_the_elements():
+    code = Analysed("def f(x): pass\nlist(map(f, things))")
+    (given,) = code.program.graph.arguments(code.function("f").body.parameters["x"])
+    assert given.args[0].name == "things"
 
 
 def test_calling_a_module_runs_its_forward():
@@ -86,7 +95,7 @@ def test_calling_a_module_runs_its_forward():
         ("torch.jit.trace(outer, 1)", {Context.TRACED}),
         ("torch.jit.script(outer)", {Context.SCRIPTED}),
         ("@torch.compile\ndef g(x):\n    outer(x)", {Context.COMPILED}),
-        ("torch.func.jvp(outer, (1,), (1,))", {Context.FORWARD_MODE}),
+        ("torch.func.jvp(outer, (1,), (1,))", {Context.FORWARD_MODE, Context.FUNCTIONAL}),
         ("torch.nn.ReLU().register_forward_hook(outer)", {Context.PASS}),
     ],
 )

@@ -59,7 +59,7 @@ def test_writes(lines, expected):
         ("return a * b", {"a", "b"}),
         ("return square(a) + b", {"a"}),
         ("return a.exp()", {"result"}),
-        ("return m(a)", {"m.*", "a", "result"}),
+        ("return m(a)", {"m", "m.*", "a", "result"}),
         ("return F.linear(a, weight=b)", {"a", "b"}),
         ("return a + b", set()),
         ("return a * 2", set()),

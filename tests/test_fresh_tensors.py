@@ -26,7 +26,7 @@ def keeps_detach(body):
     [
         "v = Variable(torch.zeros(n, 3).to(q.device))",
         "v = Variable(torch.randn(n) * 0.1 - 1, requires_grad=True)",
-        "v = Variable(torch.from_numpy(q).float().unsqueeze(0))",
+        "v = n(Variable(torch.from_numpy(q).float().unsqueeze(0)))",
         "v = Variable(torch.FloatTensor(n, 3).uniform_(-n, n))",
         "v = Variable(torch.FloatTensor([q]))",
         "v = Variable(torch.FloatTensor(np.ones(n)))",
@@ -57,6 +57,7 @@ def test_a_new_tensor_needs_no_detach(body):
         "v = Variable(torch.ones(n, **q))",
         "v = Variable(torch.ones(n).copy_(q))",
         "v = Variable(torch.ones(6).view(2, 3), requires_grad=True)",
+        "v = Variable(torch.from_numpy(q).float().unsqueeze(0))",
         "x = torch.ones(n)\nq(x)\nv = Variable(x * 2)",
         "x = torch.ones(n)\nx[0] = q\nv = Variable(x)",
         "x = torch.ones(n)\nx.add_(q)\nv = Variable(x)",

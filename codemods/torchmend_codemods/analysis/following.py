@@ -223,7 +223,7 @@ class Follower:
             return None
         dotted = self._symbols.callee(user)
         if dotted in _PASSING_ON or dotted.rpartition(".")[2] in _KEEPING_LAYERS:
-            return [user]
+            return None if used is library.callback(dotted, user) else [user]
         if user.method in ("append", "extend", "insert"):
             self.is_lost = True
             return []

@@ -75,6 +75,14 @@ def iterated(dotted: str, call: Op) -> tuple[Op, ...]:
     return given[-1:] if dotted == "filter" else given[:1]
 
 
+def callback(dotted: str, call: Op) -> Op | None:
+    """The argument that a function of `ITERATING` calls, and does not hand on."""
+    is_first = dotted == "filter" or (dotted == "iter" and len(call.args) == 3)
+    if is_first and call.args[1:]:
+        return call.args[1]
+    return call.keywords.get("key") if dotted == "sorted" else None
+
+
 def traits_of_call(name: str, keywords: dict[str, Op], value: Evaluate) -> set[Atom]:
     """What the name of a call, and its `dtype` and `sparse`, say of the result."""
     found: set[Atom] = {_TRAITS_BY_NAME[name]} if name in _TRAITS_BY_NAME else set()
