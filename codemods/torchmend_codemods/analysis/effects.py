@@ -114,7 +114,9 @@ class Effects:
         goes_on, found = self.goes_on(op), set[Place]()
         # A forward pass is taken to save all of its module, which spares following it.
         is_pass = any(call.function.name == "forward" for call in program.callees(op))
-        is_unseen = is_pass or not program.callees(op)
+        called = program.local_value(op.args[0]) if op.kind is Kind.CALL else ()
+        is_layer = any(atom is Is.MODULE or isinstance(atom, Layer) for atom in called)
+        is_unseen = is_pass or is_layer or not program.callees(op)
         for call in program.callees(op) if goes_on and not is_pass else ():
             for place, stash in self.saved_by(call.function):
                 if not stash:

@@ -42,11 +42,13 @@ OPERATORS: dict[type, str] = {
 }
 _REGISTERING = ("register_buffer", "register_parameter", "add_module", "register_module")
 _REGISTERED = ("name", "param", "parameter", "tensor", "module")
+_ARITIES_FOR_LOCALS = {"locals": 0, "vars": 0, "eval": 1, "exec": 1}
+_QUEUEING = ("put", "put_nowait")
 _SEQUENCES = (ast.Tuple, ast.List)
 
 
 class Expressions(Builder):
-    FILLING = frozenset(("append", "appendleft", "extend", "insert", "update", "clear"))
+    FILLING = frozenset(("append", "appendleft", "extend", "insert", "update", "clear", *_QUEUEING))
     _lowerings: ClassVar[dict[type, Any]] = {}
 
     def __init__(self, function: Function) -> None:
@@ -112,6 +114,8 @@ class Expressions(Builder):
             if len(pair := [*given, *named]) > 1:
                 stored = callee.args[0], pair[1]
                 return self.emit(Kind.STORE_ATTRIBUTE, node, _key(pair[0]), stored)
+        if callee.kind is Kind.FREE and _ARITIES_FOR_LOCALS.get(name) == len(given):
+            return self._with_locals(node, callee, given)
         call = self.emit(Kind.CALL, node, "", (callee, *given))
         if keywords:
             self.add_keywords(call, keywords)
@@ -121,6 +125,14 @@ class Expressions(Builder):
             # A gradient scaler steps the optimizer that it is given.
             self.emit(Kind.CALL, node, "", (self.emit(Kind.ATTRIBUTE, node, name, (given[0],)),))
         return call
+
+    def _with_locals(self, node: ast.Call, callee: Op, given: list[Op]) -> Op:
+        """A call that gets at every variable: it may give any of them, or a dict of all."""
+        variables = self.emit(Kind.COLLECT, node, "dict")
+        self.add_keywords(variables, dict(self.variables))
+        call = self.emit(Kind.CALL, node, "", (callee, *given))
+        self.add_keywords(call, {"locals": variables})
+        return call if given else self.emit(Kind.PHI, node, "", (call, variables))
 
     def _mapped(self, node: ast.Call, function: Op, *iterables: Op) -> Op:
         """What `map` gives, as a generator that calls the function."""
@@ -152,6 +164,9 @@ class Expressions(Builder):
         node, given = call.node, call.args[1:]
         if call.method == "extend" and given:
             return self.emit(Kind.ELEMENT, node, "*", given[-1:])
+        if call.method in _QUEUEING:  # A tensor's `put` takes an index and a source.
+            is_queued = given and all(each.kind is Kind.CONSTANT for each in given[1:])
+            return given[0] if is_queued else None
         if call.method != "update":
             return given[-1] if given else None
         if not _updates_dict(call):

@@ -40,7 +40,7 @@ ITERATING = COLLECTING | JOINING | CHOOSING - {"abs"}
 _UNPICKLING = words("pickle.load pickle.loads joblib.load dill.load cloudpickle.loads")
 _MAPPINGS = words("dict collections.OrderedDict")
 _PAIRING = words("zip enumerate items list sorted reversed filter")
-CONTAINER_METHODS = words("items values keys get pop setdefault copy popleft")
+CONTAINER_METHODS = words("items values keys get pop setdefault copy popleft get_nowait")
 NUMBER_FUNCTIONS = words("len int float bool round isinstance hasattr range")
 RECORDS = words(
     "UserDict UserList UserString SimpleNamespace Namespace ArgumentParser namedtuple NamedTuple "

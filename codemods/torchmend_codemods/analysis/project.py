@@ -28,7 +28,7 @@ _DECLARATIONS = {word: re.compile(word + r" ([\w, ]+)") for word in ("global", "
 _CLASS = re.compile(r"class\s+(\w+)\s*(?:\(([^:]*))?")
 _STORED = re.compile(
     r"""["'],|(?:\[[^\n]*\])?\s*(?:[-+*/]?=[^=]|: [\w\[\]., |"']+ ="""
-    r"|\.(?:append|extend|insert|update)\(|,[^\n()]*= |,?\s*\) *= )"
+    r"|\.(?:append\w*|extend|insert|update|put\w*)\(|,[^\n()]*= |,?\s*\) *= )"
 )
 _ALIAS = re.compile(r" as ([A-Z_]\w*)")
 _BASE = re.compile(r"(\w+)\s*(?:[,)\[]|$)")

@@ -248,10 +248,10 @@ class Symbols:
         return found
 
     def may_be_own(self, op: Op) -> bool:
-        """Whether a library's name may be rebound to something of the project, as by `import *`."""
+        """Whether one of torch's names may be rebound to anything else, as by `import *`."""
         names = op.function.body.variables.get(op, ()) if op.function.outer is None else ()
         others = (each for name in names for each in self._exported.ask((op.function.module, name)))
-        return any(self.functions(each) for each in (op, *others))
+        return not all(map(_is_torch_or_absent, self._all((op, *others))))
 
     def functions(self, op: Op) -> list[Function]:
         """The functions and classes that a name stands for."""
@@ -267,6 +267,12 @@ def position(op: Op) -> tuple[str, int, int]:
 def _package(name: str) -> str:
     package = name[: len(name) - len(name.rpartition(".")[2])]
     return package.removesuffix(".") if package.strip(".") else package
+
+
+def _is_torch_or_absent(symbol: Symbol) -> bool:
+    if isinstance(symbol, str):
+        return symbol.startswith("torch.")
+    return isinstance(symbol, Op) and symbol.literal is None
 
 
 def _torch_first(name: str) -> tuple[bool, str]:

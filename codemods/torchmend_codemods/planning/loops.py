@@ -13,6 +13,7 @@ from torchmend_codemods.analysis.loops.aliases import Does
 from torchmend_codemods.analysis.loops.allocations import is_integer
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, Write, is_tensor
 from torchmend_codemods.analysis.loops.order import jumps
+from torchmend_codemods.analysis.torch_ops import words
 from torchmend_codemods.analysis.values import Layer, leaves
 from torchmend_codemods.causes import Cause, Obstacle
 from torchmend_codemods.edits import Edit, Stack
@@ -24,6 +25,7 @@ from torchmend_codemods.planning.wording import place, quote
 
 _PICKING = (Kind.ITEM, Kind.ELEMENT)
 _RANDOM = re.compile(r"rand\w*_like|[dD]ropout|bernoulli|normal_?$|uniform_|gumbel")
+_SINGULAR = words("sqrt rsqrt log log2 log10 log1p acos asin acosh atanh reciprocal std")
 _NAMESPACES = ("locals", "vars", "globals")
 _BARE = (
     "each value has its slot's shape, dtype and device and is not changed later, and the loop runs"
@@ -38,7 +40,7 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
         return Obstacle(Cause.USED_WHOLE, f"line {line} uses {name} before it is full")
     for op in fill.ops:
         callee = facts.program.symbols.callee(op)
-        if callee in ("eval", "exec") or (callee in _NAMESPACES and not op.inputs[1:]):
+        if callee in ("eval", "exec") or (callee in _NAMESPACES and not op.args[1:]):
             return Obstacle(Cause.USED_WHOLE, f"`{callee}` may reach {name} before it is full")
     if way_out := _way_out(facts, fill):
         return Obstacle(Cause.USED_WHOLE, f"line {way_out.lineno} may leave {name} half full")
@@ -135,7 +137,22 @@ def _may_drop_a_graph(facts: Facts, fill: Fill) -> bool:
     if keeps_all and not _has_other_outlet(facts, fill):
         return False
     feeders = {loops.evidence.feeders(fill, write.value) for write in fill.writes}
-    return None in feeders or len(feeders) > 1
+    return None in feeders or len(feeders) > 1 or (not keeps_all and _may_be_singular(facts, fill))
+
+
+def _may_be_singular(facts: Facts, fill: Fill) -> bool:
+    """Whether a derivative may be infinite, so that an overwritten value's zeros became NaN."""
+    helpers = facts.analysis.loops.sizes.helpers(fill.ops)
+    for op in (*fill.ops, *(op for each in helpers for op in each.body.ops)):
+        operation = facts.program.operation(op)
+        name, last = (operation.plain_name, operation.inputs[1:2]) if operation else ("", ())
+        if name == "pow" and any(type(each.literal) is not int for each in last):
+            return True
+        if name in _SINGULAR or (
+            name == "div" and any(map(facts.analysis.gradients.is_graph, last))
+        ):
+            return True
+    return False
 
 
 def _has_other_outlet(facts: Facts, fill: Fill) -> bool:
