@@ -2,6 +2,8 @@
 
 import inspect
 import warnings
+from contextlib import suppress
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from derive_operations import NOT_TRIED, argument_lists, derive, storages, tensors_in
-from torchmend_codemods.analysis.torch_ops import TABLE, UNKNOWN_FUNCTION, Operation
+from torchmend_codemods.analysis.torch_ops import (
+    GROWING,
+    RESHAPES,
+    TABLE,
+    UNKNOWN_FUNCTION,
+    Operation,
+)
 
 # They change a flag or where the storage lives, and no value or shape.
 NO_WRITES = {"requires_grad_", "detach_", "share_memory_"}
@@ -42,6 +50,21 @@ def test_every_in_place_method_is_a_write():
         if "m" not in TABLE.get(name, "") or not operation(name, [torch.ones(1)]).written
     }
     assert ignored == NO_WRITES
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_other_in_place_method_changes_a_shape():
+    # Through `.data` such a change is lost, and in a `no_grad` block it would take effect.
+    names = {name for name in TABLE if name.endswith("_") and hasattr(torch.Tensor, name)}
+    operands = [0, torch.ones(2), torch.ones(2, 2), torch.ones(2, 2, 2)]
+    lists = [each for count in range(3) for each in product(operands, repeat=count)]
+    changing = set()
+    for name, arguments in product(names - RESHAPES - NO_WRITES, lists):
+        subject = torch.ones(1)
+        with suppress(RuntimeError, TypeError, IndexError, ValueError):
+            getattr(subject, name)(*arguments)
+        changing |= {name} if subject.shape != (1,) else set()
+    assert changing == GROWING
 
 
 def omissions(name, function, arguments):

@@ -102,6 +102,9 @@ class Expressions(Builder):
                 Kind.ATTRIBUTE, node, spelled or ANY, (*given[: 1 if spelled else 2],)
             )
             return self.emit(Kind.PHI, node, "", (found, given[2])) if given[2:] else found
+        if name == "_make" and callee.kind is Kind.ATTRIBUTE and len(given) == 1:  # A namedtuple.
+            items = self.emit(Kind.ELEMENT, node, "*", (given[0],))
+            return self.emit(Kind.CALL, node, "", (callee.args[0], items))
         is_mocked = name == "object" and _last_name(node.func) == "patch"
         if len(given) == 3 and (is_mocked or (callee.kind is Kind.FREE and name == "setattr")):
             return self.emit(Kind.STORE_ATTRIBUTE, node, _key(given[1]), (given[0], given[2]))
@@ -152,6 +155,12 @@ class Expressions(Builder):
             self._fill(call, container.orelse)
         elif call.method == "clear":
             self.empty(container)
+        elif call.method == "update" and (owner := _owner_of_namespace(call.receiver)):
+            for each in call.args[1:]:
+                value = self.emit(Kind.ELEMENT, call.node, "*", (each,))
+                self.emit(Kind.STORE_ATTRIBUTE, call.node, ANY, (owner, value))
+            for name, value in call.keywords.items():
+                self.emit(Kind.STORE_ATTRIBUTE, call.node, name.replace("**", ANY), (owner, value))
         elif item := self._added(call):
             filled = self.store_item(call.node, container, (self._at[container], item), ANY)
             whole = holder(container)
@@ -427,6 +436,13 @@ def holder(container: ast.expr) -> ast.expr:
             container = getattr(method, "value", container)
         else:
             return container
+
+
+def _owner_of_namespace(op: Op) -> Op | None:
+    """The x of `vars(x)` or `x.__dict__`."""
+    if op.kind is Kind.CALL and op.args[0].name == "vars":
+        return op.argument(0, "")
+    return op.args[0] if op.kind is Kind.ATTRIBUTE and op.name == "__dict__" else None
 
 
 def _updates_dict(call: Op) -> bool:

@@ -21,7 +21,12 @@ _BY_STRING = wrapped(
 _LOOKED_UP = wrapped(r"""(?:modules\[\s*|import_module\()["'](torch[\w.]*)""")
 # What follows a name as a key or as a keyword, where its value may be a function.
 _GIVEN = re.compile(r"""["'] *: *(?:lambda|[\w.]+ *[,}\n])|=(?:lambda|[\w.]+\.(?P<member>\w+))""")
-_BY_VARIABLE = wrapped(r"setattr\((?!self,|module,)(\w+),")
+# By a word that each has, the ways to give the object in a variable any member.
+_BY_VARIABLE = {
+    "setattr": wrapped(r"setattr\((?!self,|module,)(\w+),"),
+    "vars": wrapped(r"vars\((?!self\))(\w+)\)\.update"),
+    "__dict__": wrapped(r"\b(?!self\.)(\w+)\.__dict__\.update"),
+}
 
 
 class Patches:
@@ -82,10 +87,10 @@ class Patches:
     def _on_tensors(self) -> list[Op]:
         """Each `setattr` that may give one tensor a member of its own."""
         program, stores = self._program, list[Op]()
-        for file in program.project.mentioning("setattr"):
-            matches = _BY_VARIABLE.finditer(file.text)
-            likely = (m for m in matches if file.has("Parameter(") or names.suggests_tensor(m[1]))
-            stores += _stores(file, likely)
+        for word, pattern in _BY_VARIABLE.items():
+            for file in program.project.mentioning(word):
+                found, makes = pattern.finditer(file.text), file.has("Parameter(")
+                stores += _stores(file, (m for m in found if makes or names.suggests_tensor(m[1])))
         named = (op for op in stores if op.name == ANY or op.name in torch_ops.TABLE)
         return [op for op in named if self._may_be_on_tensor(op)]
 

@@ -38,6 +38,7 @@ VIEW_ATTRIBUTES |= {"real": "tvd", "imag": "tvd"}
 RESHAPES = words(
     "set_ resize_ resize_as_ t_ transpose_ squeeze_ unsqueeze_ swapaxes_ swapdims_ as_strided_"
 )
+GROWING = words("addbmm_")  # It broadcasts its subject to the shape of the result.
 FLAG_SETTERS = words("requires_grad_ detach_ retain_grad register_hook")
 # They refuse a tensor that requires grad, even with autograd off.
 FOR_DETACHED = words("apply_ map_ map2_ numpy")

@@ -96,7 +96,7 @@ def _may_resize(facts: Facts, operation: Operation) -> bool:
     """`out=x` takes the result's shape, which is its own if all tensor operands are x too."""
     out = operation.keywords.get("out")
     if out is None:
-        return False
+        return operation.name in torch_ops.GROWING
     is_number = facts.analysis.dtypes.sources.is_number
     tensors = {key(op) for op in operation.inputs if op is not out and not is_number(op)}
     return "e" not in operation.letters or tensors != {key(out)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterable, Iterator
 
 from torchmend_codemods.analysis.facts import Facts
@@ -11,6 +10,7 @@ from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Kind, Op, after, identity, key, outward
 from torchmend_codemods.analysis.loops.aliases import Does
 from torchmend_codemods.analysis.loops.allocations import is_integer
+from torchmend_codemods.analysis.loops.backprop import RANDOM
 from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, Write, is_tensor
 from torchmend_codemods.analysis.loops.order import jumps
 from torchmend_codemods.analysis.torch_ops import words
@@ -24,7 +24,6 @@ from torchmend_codemods.planning.stacks import Form, Plan
 from torchmend_codemods.planning.wording import place, quote
 
 _PICKING = (Kind.ITEM, Kind.ELEMENT)
-_RANDOM = re.compile(r"rand\w*_like|[dD]ropout|bernoulli|normal_?$|uniform_|gumbel")
 _SINGULAR = words("sqrt rsqrt log log2 log10 log1p acos asin acosh atanh reciprocal std")
 _NAMESPACES = ("locals", "vars", "globals")
 _BARE = (
@@ -107,7 +106,7 @@ def _draws_by_strides(facts: Facts, fill: Fill) -> bool:
             *(a.name for a in leaves(program.local_value(op)) if isinstance(a, Layer)),
         )
     )
-    if not any(map(_RANDOM.search, spelled)):
+    if not any(map(RANDOM.search, spelled)):
         return False
     guards = Guards(facts, fill)
     return guards.permutes and guards.keeps_placeholder_layout and len(guards.slot_axes or "..") > 1

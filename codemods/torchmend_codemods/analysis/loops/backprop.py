@@ -6,6 +6,7 @@ whole gradient, which another branch may share. A *handler* is a custom backward
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
@@ -33,6 +34,7 @@ from torchmend_codemods.analysis.places import Places
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.values import NUMBER, Is, Layer, is_only
 
+RANDOM = re.compile(r"rand\w*_like|[dD]ropout|bernoulli|normal_?$|uniform_|gumbel")
 # Besides views, these hand their gradient on to an operand as it is.
 _HANDING_ON = torch_ops.words(
     "add sub clone cat concat stack sum pad addcmul addcdiv addmm addmv addr addbmm baddbmm "
@@ -73,7 +75,7 @@ class Backprop:
             if keeper := next(filter(self._may_keep, hooking), None):
                 return keeper
             for handler in (*self._backwards(op), *program.callbacks(hooking)):
-                if found := self._write(handler) or self._view(handler):
+                if found := self._write(handler) or self._view(handler) or self._draw(handler):
                     return found
             # A leaf that only one round uses takes the gradient as it is. Others sum theirs.
             is_picked = op in picked or any(map(self._is_listed, _owners(op)))
@@ -178,6 +180,12 @@ class Backprop:
         views = (op for op in handler.body.ops if op.method in ("view", "view_as"))
         return next((op for op in views if identity(op.receiver) in gradients), None)
 
+    def _draw(self, handler: Function) -> Op | None:
+        """Where it draws random numbers, which fall in the order of a gradient's strides."""
+        functions = (handler, *self._sizes.helpers(handler.body.ops))
+        calls = (op for each in functions for op in each.body.ops if op.kind is Kind.CALL)
+        return next((op for op in calls if RANDOM.search(op.args[0].name)), None)
+
     @cached_property
     def _hooked_output(self) -> Op | None:
         """Where a forward hook gives its layer's result a hook that keeps the gradient."""
@@ -187,7 +195,7 @@ class Backprop:
 
     @cached_property
     def _any_write(self) -> Op | None:
-        """The first in any handler of the project, which a call out of sight may set up."""
+        """The first write or draw in any handler, which a call out of sight may set up."""
         program, mentioning = self._program, self._program.project.mentioning
         methods = (
             op.function.body.defined[op]
@@ -203,9 +211,8 @@ class Backprop:
             for call in program.method_calls(word)
             if not is_only(program.local_value(call.receiver), frozenset({Is.PARAMETER}))
         )
-        return next(
-            filter(None, map(self._write, (*methods, *self._program.callbacks(hooks)))), None
-        )
+        handlers = (*methods, *program.callbacks(hooks))
+        return next(filter(None, (self._write(f) or self._draw(f) for f in handlers)), None)
 
 
 def _owners(op: Op) -> Iterator[Op]:
