@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.calls import CONSTRUCTORS, is_spread
 from torchmend_codemods.analysis.features import Feature
+from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.ir import (
     ANY,
     Function,
@@ -67,8 +68,8 @@ class Slot(NamedTuple):
 
 
 class Construction:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, gradients: Gradients) -> None:
+        self._program, self._gradients = program, gradients
 
     def is_unshared(self, target: Op, at: Op) -> bool:
         """Whether this function made the tensor or its module, and has shown it to nobody."""
@@ -473,12 +474,7 @@ class Construction:
 
     def _slot_of_store(self, store: Op) -> Slot | None:
         if torch_ops.registers_buffer(store):
-            is_leaf = Is.PARAMETER in self._program.local_value(store.stored)
-            is_told = any(
-                "requires_grad" in op.keywords or op.method == "requires_grad_"
-                for op in definitions(store.stored)
-            )
-            return None if is_leaf or is_told else Slot(True, False)
+            return None if self._gradients.is_tracked(store.stored, True) else Slot(True, False)
         found = set()
         for made in definitions(store.args[1]):
             flag = made.argument(1, "requires_grad") if made.kind is Kind.CALL else None

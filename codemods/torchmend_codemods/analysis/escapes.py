@@ -134,7 +134,7 @@ class Escapes:
             yield from op.args[1:] * (op.name in torch_ops.PARAMETER_NAMES)
         elif operation and operation.name == "requires_grad_":
             yield from operation.operands[:1]
-        elif operation and (operation.name == "Parameter" or "requires_grad" in op.keywords):
+        elif operation and (operation.name == "Parameter" or operation.grad_flag):
             yield op
 
     def _optimises_plain_tensor(self, call: Op) -> bool:

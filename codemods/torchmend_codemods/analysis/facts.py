@@ -57,7 +57,7 @@ class Analysis:
         self.layouts = Layouts(program, self.dtypes.sources)
         self.temporaries = Temporaries(program)
         self.holders = Holders(program, places, self.layouts, self.dtypes.sources, self.temporaries)
-        self.construction = Construction(program)
+        self.construction = Construction(program, gradients)
         self.handlers = Handlers(program)
         self.patches = Patches(program)
         self.lookalikes = Lookalikes(program)

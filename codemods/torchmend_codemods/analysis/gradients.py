@@ -70,7 +70,7 @@ class Gradients:
         if kind is Kind.FREE:
             return program.symbols.bindings(op)
         if operation := program.operation(op):
-            flag = op.keywords.get("requires_grad")
+            flag = operation.grad_flag
             if flag or operation.name in ("Parameter", "requires_grad_"):
                 flag = flag or next(iter(operation.operands[1:]), None)
                 return () if flag and flag.literal is False else None

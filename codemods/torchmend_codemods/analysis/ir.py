@@ -315,6 +315,12 @@ def uses(op: Op) -> Iterator[tuple[Op, Op]]:
             yield user, current
 
 
+def is_literal(op: Op) -> bool:
+    """Whether it is a list, tuple or dict to which its function adds nothing."""
+    changes = (Kind.STORE_ITEM, Kind.ATTRIBUTE)
+    return op.kind is Kind.COLLECT and not any(use.kind in changes for use, _ in uses(op))
+
+
 def bits(ops: Iterable[Op]) -> int:
     mask = 0
     for op in ops:

@@ -270,6 +270,11 @@ class Liveness:
         """Where something writes to the alias, and so to its source."""
         return self._to_write.nearest(read)
 
+    def is_written_by(self, user: Op, tensor: Op) -> bool:
+        """Whether one use of the tensor writes it, or hands it to code that does."""
+        onward = self._aliases_after(tensor, user)
+        return self._writes(user, tensor) or bool(self._to_write.nearest(*onward))
+
     def _step_from_alias(self, alias: Op) -> tuple[Conflict | None, list[Op]]:
         conflicts = (self._of_use(alias, user) for user in _users(alias))
         conflict = next(filter(None, conflicts), None)

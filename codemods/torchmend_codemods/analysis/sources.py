@@ -29,6 +29,7 @@ from torchmend_codemods.analysis.solver import Solver
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import NUMBER, TENSORS, Is, Outside, is_only
 
+_COMBINING = (Kind.OPERATOR, Kind.COLLECT, Kind.PHI, Kind.NARROW, Kind.STORE_ITEM)
 Axis = Literal["dtype", "device"]
 DEFAULT = "default"
 _JOINING = torch_ops.words("cat stack concat concatenate hstack vstack clone pad roll flip repeat")
@@ -291,14 +292,14 @@ class Sources:
 
     def _is_from_numpy(self, data: Op) -> bool:
         """Whether a number may be one of numpy's, which have double precision."""
-        program, parts = self._program, definitions(data)
+        program, parts = self._program, [data]
         for op in parts if program.project.mentioning("numpy") else ():
             if program.symbols.callee(op).startswith("numpy."):
                 return True
             is_chosen = program.symbols.callee(op) in library.CHOOSING
-            is_made = is_chosen or op.kind in (Kind.OPERATOR, Kind.COLLECT)
+            is_made = is_chosen or op.kind in _COMBINING
             inputs = op.args if is_made else self._earlier(op)
-            parts += [each for given in inputs for each in definitions(given) if each not in parts]
+            parts += [each for each in dict.fromkeys(inputs) if each not in parts]
         return False
 
     def _earlier(self, op: Op) -> list[Op]:

@@ -16,7 +16,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from torchmend_codemods.analysis.ir import Op
+from torchmend_codemods.analysis.ir import Op, is_literal
 
 
 def words(text: str) -> frozenset[str]:
@@ -223,6 +223,15 @@ class Operation(NamedTuple):
         is_legacy = self.name == "new" or self.name.endswith("Tensor")
         given = self.operands[self.name == "new" :]
         return given[0] if is_legacy and len(given) == 1 else None
+
+    @property
+    def grad_flag(self) -> Op | None:
+        """Its `requires_grad`, or the spread options of a factory, which may have that."""
+        is_factory = self.name in FACTORIES or self.name in LIKE or self.name in NEW
+        spread = self.keywords.get("**") if is_factory else None
+        if spread and is_literal(spread) and not spread.args:
+            spread = spread.keywords.get("requires_grad")
+        return self.keywords.get("requires_grad") or spread
 
     @property
     def is_elementwise(self) -> bool:

@@ -32,6 +32,7 @@ from torchmend_codemods.analysis.values import (
     NOTHING,
     TENSORS,
     Is,
+    Layer,
     classes_in,
     is_only,
     kinds,
@@ -40,6 +41,7 @@ from torchmend_codemods.analysis.values import (
 
 _NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
 _OWNING = torch_ops.REDUCTIONS | torch_ops.words("clone cat stack mm bmm softmax log_softmax")
+_VIEWING_LAYERS = ("Flatten", "Unflatten")
 _HOLDING = (Kind.COLLECT, Kind.DEFINE)
 _IGNORING_VIEWS = torch_ops.METADATA | {"data", "detach"}
 _COLLECTING = library.COLLECTING | library.JOINING
@@ -115,12 +117,23 @@ class Views:
         return bool(self._callees(op.args[0])) or self._is_part_of_result(op.args[0])
 
     def _base_of_call(self, call: Op) -> Op | None:
-        """The view that a helper returns, or what a distribution broadcasts."""
-        if _is_distribution(self._program, call):
+        """The view that a helper returns, or the argument that a library's call views."""
+        if self._views_arguments(call):
             return next(filter(self._gradients.is_tracked, call.inputs[1:]), None)
         functions = (each.function for each in self._callees(call))
         returned = (view for each in functions for view in self._returned.ask(each))
         return min(returned, key=position, default=None)
+
+    def _views_arguments(self, call: Op) -> bool:
+        """Whether it builds a distribution, which broadcasts, or runs layers that only reshape."""
+        program = self._program
+        if dotted := program.symbols.callee(call):
+            namespace, _, name = dotted.rpartition(".")
+            return namespace.startswith("torch.distributions") and name[0].isupper()
+        called = leaves(program.local_value(call.args[0])) if call.kind is Kind.CALL else set()
+        layers = {atom.name for atom in called if isinstance(atom, Layer)}
+        computes = "Sequential" in layers and not layers.isdisjoint(torch_ops.PLAIN_LAYERS)
+        return not layers.isdisjoint(_VIEWING_LAYERS) and not computes
 
     def _find_returned(self, function: Function) -> Iterator[Op]:
         """The views that it returns, of a parameter or of a leaf that its callers know."""
@@ -250,7 +263,7 @@ class Views:
         is_run = view.kind is Kind.CALL or self._program.callees(view)
         if not is_run or self._program.operation(view) or is_collected:
             return self._places.named(view)
-        if _is_distribution(self._program, view):
+        if self._views_arguments(view):
             return frozenset().union(*map(self._places.named, view.inputs[1:]))
         return frozenset(
             alias
@@ -460,11 +473,6 @@ def _stores(function: Function) -> Iterator[Op]:
         )
         if is_outer or op.kind in (Kind.STORE_ATTRIBUTE, Kind.STORE_FREE):
             yield op
-
-
-def _is_distribution(program: Program, call: Op) -> bool:
-    namespace, _, name = program.symbols.callee(call).rpartition(".")
-    return namespace.startswith("torch.distributions") and name[0].isupper()
 
 
 def _given(places: Iterable[Place], function: Function) -> list[Place]:

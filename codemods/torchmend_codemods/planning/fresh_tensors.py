@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
-from torchmend_codemods.analysis.ir import Kind, Op, after, definitions, uses
+from torchmend_codemods.analysis.ir import Kind, Op, after, definitions, is_literal, uses
 from torchmend_codemods.analysis.receivers import Receiver
 from torchmend_codemods.analysis.torch_ops import Operation, words
 
@@ -160,12 +160,6 @@ def _is_data(facts: Facts, op: Op) -> bool:
     return _is_plain_data(facts, op) or all(each.kind is Kind.COLLECT for each in definitions(op))
 
 
-def _is_literal(op: Op) -> bool:
-    """Whether it is a list, tuple or dict to which its function adds nothing."""
-    changes = (Kind.STORE_ITEM, Kind.ATTRIBUTE)
-    return op.kind is Kind.COLLECT and not any(use.kind in changes for use, _ in uses(op))
-
-
 def _is_batch(facts: Facts, op: Op, may_have_graph: bool) -> bool:
     """Whether a `DataLoader` has just stacked it, from samples without a graph."""
     batch = op.args[0] if op.kind is Kind.UNPACK else op
@@ -192,7 +186,7 @@ def _stacks(facts: Facts, loader: Op) -> bool:
         return False
     size, spread = loader.argument(1, "batch_size"), loader.keywords.get("**")
     for options in _values(facts, spread) if spread else ():
-        if not _is_literal(options) or not options.keywords.keys() <= _LOADER_OPTIONS:
+        if not is_literal(options) or not options.keywords.keys() <= _LOADER_OPTIONS:
             return False
     is_unbatched = size is not None and size.literal is None
     return len(loader.args) <= 4 and "collate_fn" not in loader.keywords and not is_unbatched
@@ -225,7 +219,7 @@ def _is_stock_transform(facts: Facts, transform: Op) -> bool:
     for op in found:
         if facts.program.symbols.callee(op).startswith("torchvision.transforms."):
             inputs = op.inputs[1:]
-        elif _is_literal(op):
+        elif is_literal(op):
             inputs = op.inputs
         elif _is_plain_data(facts, op):
             continue

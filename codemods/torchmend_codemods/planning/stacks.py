@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Op, identity, key
+from torchmend_codemods.analysis.ir import Op, identity, key, uses
 from torchmend_codemods.analysis.loops.allocations import Target
 from torchmend_codemods.analysis.loops.fills import Fill, Write, own_part, preparation
 from torchmend_codemods.analysis.loops.order import Run
@@ -201,7 +201,7 @@ class _Writer:
             joined += ".contiguous()"
         if self._slot.indices[1:]:
             nodes = [spell.node(each) for each in self._made.sizes or ()]
-            if not nodes or "detach_" in self._fill.function.body.named:  # A view refuses that.
+            if not nodes or not self._may_be_view():
                 raise Unspellable
             joined += f".view({spell.shape(nodes, list(map(spell.hole, nodes)), 'size')})"
         if has_layout or (self._is_guarded and guards.clones_tracked_tensor):
@@ -213,6 +213,15 @@ class _Writer:
             )
             return name, f"{like}.copy_({joined})"
         return name, joined + conversion
+
+    def _may_be_view(self) -> bool:
+        """A view refuses `detach_`, and autograd has rules of its own for writes to one."""
+        is_written, end = self._facts.analysis.liveness.is_written_by, self._fill.region.stop
+        later = ((user, used) for user, used in uses(self._fill.made) if user.index >= end)
+        return not self._facts.program.project.mentioning("detach_") and not any(
+            user.name == "data" or any(is_written(each, used) for each in (user, *user.calls()))
+            for user, used in later
+        )
 
     def _stored(self) -> tuple[str, str]:
         name, slot, guards = self._fill.name, self._slot, self._guards

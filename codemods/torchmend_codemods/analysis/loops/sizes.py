@@ -199,8 +199,11 @@ class Sizes:
         owner = passed(program, attribute.args[0])
         classes = classes_in(owner)
         classes += program.classes.with_property(name) if is_open(owner) else []
-        getters = (each for cls in classes for each in program.classes.methods(cls, name))
-        return any(self._may_differ(getter) for getter in getters if getter.decorators)
+        methods = program.classes.methods
+        getters = [each for cls in classes for each in methods(cls, name) if each.decorators]
+        lacking = (cls for cls in classes if not program.classes.defines(cls, name))
+        getters += (each for cls in lacking for each in methods(cls, "__getattr__"))
+        return any(map(self._may_differ, getters))
 
     def _may_differ(self, getter: Function) -> bool:
         program, cls = self._program, getter.owner
