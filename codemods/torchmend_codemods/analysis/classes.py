@@ -25,7 +25,8 @@ _ON_VARIABLE = re.compile(r"[ \t]class (\w+)\((?:[\w.]+, *)*\*?[a-z]\w*[,)(]")
 _ONLY_SELF = re.compile(r"\(\s*\w+(?:\s*:[^,()]*)?,?\s*\)")
 # And in the body of a class, any call may make one.
 _MADE = re.compile(r" = [\w.]+\(")
-_SET_BY_STRING = wrapped(rf"(?:{SETTING}.*, *|__setattr__\()\Z")
+_SET_BY_STRING = wrapped(rf"(?:{SETTING}.*, *|__setattr__\(|(?:__dict__|vars\(\w+\))\[)\Z")
+_UPDATED = re.compile(r"\.update\([^()]*\Z")
 _DECORATED = re.compile(r"@[^\n]*\s*\Z")
 
 
@@ -203,6 +204,10 @@ class Classes:
         )
         for file in self._project.mentioning(name):
             for at in file.offsets(name):
+                is_open = file.has("__dict__") or file.has("vars(")
+                is_key = is_open and file.text.startswith(("=", '":', "':"), at + len(name))
+                if is_key and _UPDATED.search(file.text, max(at - 160, 0), at):
+                    return True
                 if file.text[at - 1] in "\"'":
                     if _SET_BY_STRING.search(file.text, max(at - 160, 0), at - 1):
                         return True

@@ -26,7 +26,7 @@ from torchmend_codemods.analysis.ir import (
 )
 from torchmend_codemods.analysis.layouts import Layouts
 from torchmend_codemods.analysis.program import Program
-from torchmend_codemods.analysis.temporaries import CONSUMING, Temporaries
+from torchmend_codemods.analysis.temporaries import CONSUMING, Temporaries, is_seed
 from torchmend_codemods.analysis.torch_ops import Operation, words
 from torchmend_codemods.analysis.values import (
     TENSORS,
@@ -309,7 +309,8 @@ class Escapes:
     def _operand(self, op: Op, operation: Operation, used: Op) -> _Onward:
         name = operation.name
         if name == "set_" or operation.letters in (torch_ops.UNKNOWN_FUNCTION, "m"):
-            return [] if name in ("backward", "register_hook", *torch_ops.METADATA) else None
+            is_known = name in ("backward", "register_hook", *torch_ops.METADATA)
+            return [] if is_known and not is_seed(self._program, op, used) else None
         if used not in operation.aliased and used is not operation.adopted:
             return []
         if name in torch_ops.SAME_OR_COPY or name.endswith("_") or "out" in operation.keywords:
@@ -328,8 +329,8 @@ class Escapes:
         dotted = self._program.symbols.callee(call)
         if callees := self._temporaries.callees(call):
             return [each for callee in callees for each in callee.parameters(used)] or None
-        if dotted == "torch.autograd.grad" and used in (*call.args[3:], *call.keywords.values()):
-            return None  # A gradient may be a view of the one that is handed in.
+        if is_seed(self._program, call, used):
+            return None
         if dotted in _LOOKING or dotted.startswith("math."):
             return []
         if dotted in library.ITERATING:

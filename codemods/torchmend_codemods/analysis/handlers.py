@@ -7,6 +7,7 @@ import ast
 from torchmend_codemods.analysis.ir import Kind, Op, outward
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
+from torchmend_codemods.analysis.values import Is
 
 _MISSING = "AttributeError"
 
@@ -19,10 +20,11 @@ def is_caught(op: Op, *errors: str) -> bool:
     return any(error in text for text in named for error in errors)
 
 
-def _may_take_none(user: Op) -> bool:
+def _may_take_none(user: Op, data: Op) -> bool:
     if user.kind is Kind.OPERATOR:
         return user.name in ("eq", "ne")
-    return user.kind not in (Kind.ITEM, Kind.STORE_ITEM)
+    is_index = data is user.args[-1] and (user.kind is Kind.ITEM or bool(user.args[2:]))
+    return is_index or user.kind not in (Kind.ITEM, Kind.STORE_ITEM)
 
 
 class Handlers:
@@ -33,9 +35,13 @@ class Handlers:
     def catch_none(self, data: Op) -> bool:
         """Whether the code counts on `None.data` to raise an `AttributeError`, as `detach` does."""
         takers = [user for user in data.users if user.kind is not Kind.ATTRIBUTE]
-        is_optional = bool(takers) and data.args[0].name in ("grad", "bias")
+        tensor = data.args[0]
+        is_optional = bool(takers) and (
+            tensor.name in ("grad", "bias") or Is.NONE in self._program.value(tensor)
+        )
         # Under any handler, an operation that takes None would go on where the old one stopped.
-        if is_optional and is_caught(data, "Exception") and any(map(_may_take_none, takers)):
+        goes_on = any(_may_take_none(user, data) for user in takers)
+        if is_optional and goes_on and is_caught(data, "Exception"):
             return True
         if not self._program.project.mentioning(_MISSING):
             return False

@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.symbols import Symbols
 
 _COMPUTED_NAME = wrapped(r"""getattr\([^,\n]+, *f?["'](\w+_)(?:["'] *\+|[{%])""")
 _CALLED = wrapped(r"""getattr\([\w.]+, *(?!["']\w+["']\))[^()\n]+\s*\)\(""")
+_LISTING = ("vars", "inspect.getmembers")
 _EXPORTS = re.compile(r"__all__[^=\n]*= *[\[(][^])]*\Z")
 
 
@@ -68,6 +69,18 @@ class Reflection:
             for user, used in uses(namespace)
             if user.kind in (Kind.ATTRIBUTE, Kind.ITEM) and user.name == ANY
             if user.args[0] is used
+        ]
+
+    def may_be_loaded(self, name: str) -> bool:
+        """Whether a module that is imported by a string may be asked for it, or be searched."""
+        return any(op.name == name or op.kind is Kind.CALL for op in self._uses_of_loaded)
+
+    @cached_property
+    def _uses_of_loaded(self) -> list[Op]:
+        loaded = (op for name in ("import_module", "__import__") for op in self._calls(name))
+        users = (user for module in loaded for user, _ in uses(module))
+        return [
+            op for op in users if op.kind is Kind.ATTRIBUTE or self._symbols.callee(op) in _LISTING
         ]
 
     @cached_property

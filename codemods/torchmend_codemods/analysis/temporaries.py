@@ -11,8 +11,10 @@ from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.specials import specials
 from torchmend_codemods.analysis.torch_ops import Operation
 from torchmend_codemods.analysis.values import (
+    NUMBER,
     TENSORS,
     Is,
     Layer,
@@ -24,6 +26,16 @@ from torchmend_codemods.analysis.values import (
 CONSUMING = library.NUMBER_FUNCTIONS | torch_ops.words(
     "print str repr type id any all abs copy.deepcopy torch.save"
 )
+
+
+def is_seed(program: Program, call: Op, used: Op) -> bool:
+    """Whether a backward pass starts from it. Hooks and results may get views of that gradient."""
+    dotted = program.symbols.callee(call)
+    if dotted == "torch.autograd.grad":
+        return used in (*call.args[3:], *call.keywords.values())
+    if dotted == "torch.autograd.backward":
+        return used is call.argument(1, "grad_tensors")
+    return call.method == "backward" and used is call.argument(0, "gradient")
 
 
 class Temporaries:
@@ -111,6 +123,8 @@ class Temporaries:
         if user.kind is Kind.STORE_ATTRIBUTE:
             is_stored_back = user.name == "data" and user.node is user.statement  # `x.data += v`
             return used is user.args[1] and not is_stored_back
+        if is_seed(self._program, user, used):
+            return True
         if operation := self.operation(user, used):
             # A tensor from an array has a version of its own, so a graph may hold it unnoticed.
             is_wrapped = Is.ARRAY in self._program.local_value(used) and "t" in operation.letters
@@ -129,12 +143,22 @@ class Temporaries:
         if operation and user.kind is Kind.OPERATOR:
             values = [program.known(each) for each in user.args if each.name != "data"]
             may_join = operation.plain_name == "add" and sum(map(is_open, values)) > 1
-            return None if may_join or any(Is.CONTAINER in each for each in values) else operation
+            is_other = may_join or any(Is.CONTAINER in each for each in values)
+            return None if is_other or self._may_overload(user) else operation
         if operation and user.method and not program.symbols.callee(user):
             is_tensor = user.receiver.name == "data" or user.method.endswith("_")
             is_tensor = is_tensor or is_only(program.known(user.receiver), TENSORS)
             return operation if is_tensor or used is user.receiver else None
         return operation
+
+    def _may_overload(self, operator: Op) -> bool:
+        """Whether an operand may be no tensor or number, and have the project's own operator."""
+        program = self._program
+        return any(
+            program.classes.methods_named(name)
+            and not is_only(program.known(this), TENSORS | NUMBER)
+            for name, this, _ in specials(operator)
+        )
 
     @memo
     def callees(self, op: Op) -> list[Call]:

@@ -40,6 +40,7 @@ from torchmend_codemods.analysis.values import (
     holding,
     is_only,
     item,
+    kinds,
     leaves,
 )
 
@@ -330,9 +331,8 @@ class Types:
                 found |= types._stored_item(store, self._local.value(store.args[0]))
                 continue
             stored = types.value(store.stored)
-            found |= (
-                {Is.BUFFER, *(stored & TRAITS)} if torch_ops.registers_buffer(store) else stored
-            )
+            is_buffer = torch_ops.registers_buffer(store)
+            found |= {Is.BUFFER, *(stored - kinds(stored))} if is_buffer else stored
         bound = self._classes.member(cls, name)
         given = [*bound, *(store.stored for store in self._classes.fillings(cls, name))]
         if given and all(identity(op).literal is None for op in given):
@@ -496,7 +496,7 @@ class Types:
         """What the class's own method gives, though only callers may show the class."""
         if Is.UNKNOWN in self.value(call.args[0]):
             yield Is.UNKNOWN
-        if self._local is not self and call.method in torch_ops.TABLE:
+        if self._local is not self:
             for method in self._classes.methods(cls, call.method):
                 yield from self._solver.ask(method)
         if call.method == "parameters" and not cls.module.has("torch"):

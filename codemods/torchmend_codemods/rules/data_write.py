@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from itertools import chain
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.facts import Facts
@@ -18,6 +19,10 @@ from torchmend_codemods.findings import Finding
 from torchmend_codemods.planning import assignments, blocks, obstacles, reads, reports
 from torchmend_codemods.planning.wording import quote
 from torchmend_codemods.rules import Rule
+
+# What gives tensors another storage: a module's conversions, and other calls of torch's.
+_CONVERTING = torch_ops.SAME_OR_COPY | {"to_empty"}
+_REBINDING = torch_ops.words("set_ vector_to_parameters swap_tensors flatten_parameters _apply")
 
 
 def find(facts: Facts) -> Iterator[Finding]:
@@ -90,12 +95,17 @@ def _not_in_place(facts: Facts, site: Site) -> Obstacle | None:
 def _may_rebind(facts: Facts, site: Site) -> bool:
     """Whether the operand calls something that gives a tensor another storage."""
     operand = site.op.function.body.ops[site.op.index : site.top.index]
-    named = (each.body.named for each in facts.analysis.loops.sizes.helpers(operand))
-    ops = (op for each in named for name in ("data", "set_") for op in each.get(name, ()))
-    return any(
-        op.name == "set_" or (op.kind is Kind.STORE_ATTRIBUTE and op.node is not op.statement)
-        for op in ops
-    )
+    helpers = facts.analysis.loops.sizes.helpers(operand)
+    return any(_rebinds(facts, op) for op in chain(operand, *(f.body.ops for f in helpers)))
+
+
+def _rebinds(facts: Facts, op: Op) -> bool:
+    program = facts.program
+    if op.kind is Kind.STORE_ATTRIBUTE:
+        return op.name == "data" and op.node is not op.statement
+    if op.method in _CONVERTING:
+        return any(map(program.is_module, program.known(op.receiver))) or not op.users
+    return (program.symbols.callee(op).rpartition(".")[2] or op.method) in _REBINDING
 
 
 def _may_reflect(facts: Facts, operator: Op) -> bool:

@@ -42,6 +42,7 @@ _HANDING_ON = torch_ops.words(
 )
 # A part of a tensor gets its gradient copied into one for the whole.
 _PICKING = torch_ops.words("index select narrow")
+_HOOKING = ("register_hook", "register_prehook")
 _OF_MODULES = tuple(
     f"register_{kind}_hook" for kind in ("backward", "full_backward", "full_backward_pre")
 )
@@ -70,8 +71,7 @@ class Backprop:
         program, pending, picked = self._program, [value], {value} if is_single else set[Op]()
         seen = {value}
         for op in pending:
-            members = (use for use, _ in uses(op) if use.name == "register_hook")
-            hooking = [call for member in members for call in member.calls()]
+            hooking = self._hookings(op)
             if keeper := next(filter(self._may_keep, hooking), None):
                 return keeper
             for handler in (*self._backwards(op), *program.callbacks(hooking)):
@@ -94,6 +94,18 @@ class Backprop:
             pending += [each for each in sources or () if each not in seen]
             seen.update(sources or ())
         return None
+
+    def _hookings(self, tensor: Op) -> list[Op]:
+        """The calls that hook the tensor or its node, here or in the helpers that get it."""
+        holders, found = [tensor], list[Op]()
+        for holder in holders:
+            for user, used in uses(holder):
+                found += user.calls() if user.name in _HOOKING else ()
+                calls = self._program.known_callees(user)
+                onward = [each for call in calls for each in call.parameters(used)]
+                onward += [user] * (user.name == "grad_fn")
+                holders += [each for each in onward if each not in holders]
+        return found
 
     def _may_keep(self, hooking: Op) -> bool:
         """Whether the hook may do more with its gradient than read it."""
@@ -207,7 +219,7 @@ class Backprop:
         )
         hooks = (
             call
-            for word in ("register_hook", *_OF_MODULES)
+            for word in (*_HOOKING, *_OF_MODULES)
             for call in program.method_calls(word)
             if not is_only(program.local_value(call.receiver), frozenset({Is.PARAMETER}))
         )

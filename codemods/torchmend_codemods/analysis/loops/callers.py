@@ -16,7 +16,8 @@ def arguments(program: Program, parameter: Op) -> list[Op | None]:
     # Only now is it worth following the function through fields and results.
     callers, default = graph.callers(function), function.defaults.get(parameter.name)
     is_left_out = default and any(call.argument(parameter) is None for call in callers.calls)
-    unseen = [None] * bool(callers.is_lost or callers.unreadable)
+    is_loaded = not function.owner and graph.reflection.may_be_loaded(function.name)
+    unseen = [None] * bool(callers.is_lost or callers.unreadable or is_loaded)
     return [*graph.arguments(parameter, True), *[default] * bool(is_left_out), *unseen]
 
 
