@@ -116,4 +116,8 @@ class Activations:
             return dotted == "functools.reduce" and any(map(program.is_module, given))
         called = program.known(call.args[0])
         is_named = Is.UNKNOWN in called and names.suggests_model(names.name_of(call.args[0]))
-        return is_named or any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
+        # A class without a forward pass of its own has that of the layer which it extends.
+        entries = (program.classes.methods(cls, "forward") for cls in classes_in(called))
+        is_inherited = not any(entries) and any(map(program.is_module, called))
+        is_layer = any(isinstance(atom, Layer) or atom is Is.MODULE for atom in called)
+        return is_named or is_layer or is_inherited

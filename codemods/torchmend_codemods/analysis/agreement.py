@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.ir import (
     Key,
     Kind,
     Op,
+    definitions,
     dominates,
     identity,
     is_sliced,
@@ -75,6 +76,7 @@ class Agreement:
         classes = classes_in(owners)
         stores = (store for cls in classes for store in program.classes.stores(cls, field.name))
         made = [store.stored for store in stores if store.function.name == "__init__"]
+        made += definitions(target) if field.kind is not Kind.ATTRIBUTE else ()
         if any(program.value(op) & {Is.INTEGER, Is.COMPLEX} for op in made):
             return False
         if any(self.sources.may_be_integer(op) or _INTEGER in self.sources.of(op) for op in made):

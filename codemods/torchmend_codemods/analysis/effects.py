@@ -254,7 +254,7 @@ class Effects:
         is_inert = dotted.startswith(_INERT) or dotted.partition(".")[0] in sys.stdlib_module_names
         if is_inert and name not in _RUNNING_MODULES and not is_explicit:
             return
-        is_method = call.method and not is_layer and not self._is_child(callee)
+        is_method = call.method and (is_explicit or not (is_layer or self._is_child(callee)))
         modules = [] if dotted else [call.receiver if is_method else callee]
         is_running = name in _RUNNING_MODULES or is_explicit
         modules += [op for op in call.inputs[1:] if is_running or self._may_be_run(op, call)]

@@ -71,6 +71,7 @@ class Feature(Enum):
         r"""|(?<=["'])sparse["'](?!\s*[:\]])|"""
         r"nn\.Embedding\w*\((?:(?:[^(),=]+, *){6}True|[^()]*\*\*\w)",
     )
+    SPARSE_PARAMETERS = ("", SPARSE[0], r"Parameter\(.*(?:to_sparse|sparse_c\w+_tensor)")
     QUANTIZING = ("quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic",)
     PASSED_MODES = ("", "inference_mode", r"torch\.inference_mode\b(?!\()")
     GRADIENT_GRAPHS = (

@@ -252,6 +252,13 @@ def _torch_result(dotted: str, name: str, call: Op, value: Evaluate) -> Iterable
     return {Is.UNKNOWN} | (found & {Is.SHARDED})
 
 
+def is_layer(dotted: str) -> bool:
+    """Whether it names a module of torch's that has a forward pass of its own."""
+    name = dotted.rpartition(".")[2]
+    is_other = name.startswith(("Module", "Parameter", "Uninitialized", "Buffer", "Packed"))
+    return dotted.startswith("torch.nn.") and name[0].isupper() and not is_other
+
+
 def _is_varied(layer: str, call: Op) -> bool:
     if layer.endswith("Loss"):
         flags = [call.keywords.get(name) for name in ("reduction", "reduce", "**")]
@@ -276,6 +283,18 @@ def layer_result(layer: Layer, given: Value, packs: bool) -> Iterable[Atom]:
     return {Is.TENSOR, *[Is.PACKED] * is_passing}
 
 
+def may_alias_input(called: Value) -> bool:
+    """Whether a call of such layers may give back its argument, or a view of that."""
+    layers = [atom for atom in leaves(called) if isinstance(atom, Layer)]
+    names = {layer.name for layer in layers}
+    if "Sequential" in names and not names.isdisjoint(torch_ops.PLAIN_LAYERS):
+        return False
+    return any(
+        _PASSING_LAYER.search(name) or (is_varied and name != "Embedding" and "Loss" not in name)
+        for name, is_varied in layers
+    )
+
+
 def annotated(name: str) -> Atom | None:
     """What a name in an annotation stands for."""
     if name.endswith("Tensor") or name == "Variable":
@@ -283,6 +302,7 @@ def annotated(name: str) -> Atom | None:
     return _ANNOTATIONS.get(name)
 
 
+_PASSING_LAYER = re.compile("Identity|Dropout|[Ff]latten")
 _ANNOTATIONS: dict[str, Atom] = {
     "Parameter": Is.PARAMETER,
     "Module": Is.MODULE,

@@ -127,7 +127,7 @@ class Liveness:
 
     def _gives(self, function: Function, cls: Function | None) -> bool:
         """Whether it is a factory of a model, or its constructor, and so may hand out the class."""
-        if not cls or not self._program.classes.is_module(cls):
+        if not cls:
             return False
         results = (atom for op in function.results for atom in self._program.local_value(op))
         return function.name in CONSTRUCTORS or any(map(self._program.is_module, results))

@@ -15,7 +15,7 @@ from torchmend_codemods.analysis.torch_ops import TABLE, Operation
 
 _NAMESPACES = torch_ops.words("torch torch.Tensor torch.nn.functional torch.functional")
 _OTHER_NAMESPACES = torch_ops.words("torch.linalg torch.fft torch.special torch.sparse")
-_ENABLING = ("enable_grad", "set_grad_enabled")
+_ENABLING = ("enable_grad", "set_grad_enabled", "_set_grad_enabled")
 _OFF = ("no_grad", "inference_mode")
 _MODES = (*_OFF, *_ENABLING)
 _NO_KEYWORDS: dict[str, Op] = {}

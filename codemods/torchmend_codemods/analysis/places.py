@@ -225,6 +225,9 @@ class Places:
     def _made(self, op: Op) -> Iterator[Place]:
         operation, method = self._program.operation(op), op.method
         is_own = True
+        is_called = op.kind is Kind.CALL and op.args[1:] and not operation
+        if is_called and library.may_alias_input(self._program.local_value(op.args[0])):
+            yield from self.named(op.args[1])
         if op.kind is Kind.OPERATOR and op.node is op.statement and self._program.callees(op):
             yield from self.named(op.args[0])
         elif op.kind is Kind.OPERATOR and self._joins_containers(op):

@@ -303,7 +303,21 @@ class Types:
     def _inherited(self, op: Op) -> Iterable[Atom]:
         cls = op.function.owner
         methods = self._classes.methods(cls, op.name, 1) if cls else []
+        if cls and not methods and op.name == "forward":
+            return {Is.UNKNOWN, *self._base_layer(cls)}
         return [Method(method, cls) for method in methods if cls] or UNKNOWN
+
+    def _base_layer(self, cls: Function, built: Op | None = None) -> set[Atom]:
+        """The layer of torch's that a class extends, as its constructors or `built` set it up."""
+        bases = [name for name in self._classes.outside_bases(cls) if library.is_layer(name)]
+        if not bases:
+            return set()
+        lineage = self._classes.lineage(cls)
+        own = (method for each in lineage for method in self._classes.methods(each, "__init__"))
+        named = (op for method in own for op in method.body.named.get("__init__", ()))
+        calls = [call for op in named for call in op.calls()] or ([built] if built else [])
+        found = (library.outside_result(name, call, self.value) for name in bases for call in calls)
+        return set().union(*found) or {Layer(name.rpartition(".")[2]) for name in bases}
 
     def _field(self, cls: Function, name: str) -> Iterable[Atom]:
         """What an attribute of an instance may hold."""
@@ -417,6 +431,8 @@ class Types:
                 yield from library.outside_result(atom.name, call, self.value)
             elif isinstance(atom, Function) and atom.is_class:
                 yield from self._instance(atom)
+                base = self._base_layer(atom, call)
+                yield from base & TRAITS if self.entries(atom) else base
             elif isinstance(atom, (Function, Method)):
                 function = atom.function if isinstance(atom, Method) else atom
                 yield from self._solver.ask(function)
@@ -524,7 +540,7 @@ class Types:
         if atom is Is.UNKNOWN and held is Is.PARAMETER and self._local is not self:
             items |= self._foreign_parameters
         if held is not Is.PARAMETER and held is not Is.MODULE:
-            items.add(Is.INTEGER)  # Batch norms count their batches.
+            items |= {Is.BUFFER, Is.INTEGER}  # Batch norms count their batches.
         is_named = name.startswith("named_")
         yield from holding(holding({Is.TEXT}, "0") | holding(items, "1") if is_named else items)
 

@@ -32,7 +32,6 @@ from torchmend_codemods.analysis.values import (
     NOTHING,
     TENSORS,
     Is,
-    Layer,
     classes_in,
     is_only,
     kinds,
@@ -41,7 +40,6 @@ from torchmend_codemods.analysis.values import (
 
 _NO_VIEWS = torch_ops.SAME_OR_COPY | {"values"}
 _OWNING = torch_ops.REDUCTIONS | torch_ops.words("clone cat stack mm bmm softmax log_softmax")
-_VIEWING_LAYERS = ("Flatten", "Unflatten")
 _HOLDING = (Kind.COLLECT, Kind.DEFINE)
 _IGNORING_VIEWS = torch_ops.METADATA | {"data", "detach"}
 _COLLECTING = library.COLLECTING | library.JOINING
@@ -130,10 +128,7 @@ class Views:
         if dotted := program.symbols.callee(call):
             namespace, _, name = dotted.rpartition(".")
             return namespace.startswith("torch.distributions") and name[0].isupper()
-        called = leaves(program.local_value(call.args[0])) if call.kind is Kind.CALL else set()
-        layers = {atom.name for atom in called if isinstance(atom, Layer)}
-        computes = "Sequential" in layers and not layers.isdisjoint(torch_ops.PLAIN_LAYERS)
-        return not layers.isdisjoint(_VIEWING_LAYERS) and not computes
+        return call.kind is Kind.CALL and library.may_alias_input(program.local_value(call.args[0]))
 
     def _find_returned(self, function: Function) -> Iterator[Op]:
         """The views that it returns, of a parameter or of a leaf that its callers know."""

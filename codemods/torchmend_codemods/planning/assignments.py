@@ -11,7 +11,7 @@ from torchmend_codemods.analysis.calls import Context
 from torchmend_codemods.analysis.facts import Facts
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.handlers import is_caught
-from torchmend_codemods.analysis.ir import Kind, Op, identity, is_sliced, key
+from torchmend_codemods.analysis.ir import ANY, Kind, Op, definitions, identity, is_sliced, key
 from torchmend_codemods.analysis.places import in_order
 from torchmend_codemods.analysis.sites import Form, Site
 from torchmend_codemods.analysis.sources import Role
@@ -54,11 +54,8 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     operations = [each for step in site.steps if (each := program.operation(step))]
     if may_resize_out(facts, site) or any(each.name in _ONLY_ON_ALIASES for each in operations):
         return False
-    if (
-        Is.GRADIENT in value
-        and program.features.has(Feature.SPARSE)
-        and not isinstance(site.statement, ast.AugAssign)
-    ):
+    # A write to a sparse tensor's alias leaves the tensor as it was.
+    if _may_be_sparse(facts, site.receiver) and not isinstance(site.statement, ast.AugAssign):
         return False
     if program.features.has(Feature.FORWARD_MODE) and not is_only(value, _OF_MODULES):
         return False
@@ -77,6 +74,19 @@ def can_write_directly(facts: Facts, site: Site) -> bool:
     return facts.analysis.purity.allows_no_grad(site.statement, site.op.function)
 
 
+def _may_be_sparse(facts: Facts, tensor: Op) -> bool:
+    features, value = facts.program.features, facts.program.value(tensor)
+    if Is.GRADIENT in value or _is_any_buffer(facts, tensor):
+        return features.has(Feature.SPARSE)
+    return Is.PARAMETER in value and features.has(Feature.SPARSE_PARAMETERS)
+
+
+def _is_any_buffer(facts: Facts, tensor: Op) -> bool:
+    """Whether it may be whichever buffer a module lists, so that no definition tells its kind."""
+    is_named = all(op.kind is Kind.ATTRIBUTE and op.name != ANY for op in definitions(tensor))
+    return not is_named and Is.BUFFER in facts.program.value(tensor)
+
+
 def _may_copy_scale(facts: Facts, site: Site) -> bool:
     """A quantized `copy_` gives its subject the source's scale, which an alias keeps to itself."""
     program, copies = facts.program, [step for step in site.steps if step.method == "copy_"]
@@ -84,6 +94,7 @@ def _may_copy_scale(facts: Facts, site: Site) -> bool:
         return False
     values = [program.value(op) for op in (site.receiver, *copies[0].inputs[1:2])]
     is_plain = Is.PARAMETER in values[0] or not any(map(is_open, values))
+    is_plain = is_plain and not _is_any_buffer(facts, site.receiver)
     return not is_plain or any(Is.QUANTIZED in each for each in values)
 
 

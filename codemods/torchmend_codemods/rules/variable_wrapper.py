@@ -166,11 +166,13 @@ def _is_read_off_a_module(facts: Facts, name: str) -> bool:
 
 
 def _is_needless(facts: Facts, call: Op) -> bool:
-    """Whether the tensor needs no `detach()`. A view does, if it is kept or may become a leaf."""
+    """Whether the tensor needs no `detach()`. A view does, if it is kept, watched or a leaf."""
     flag = call.keywords.get("requires_grad")
     as_leaf = bool(flag and flag.literal is not False) or facts.program.features.has(Feature.FLAGS)
     is_kept = any(user.kind in (Kind.STORE_ATTRIBUTE, *EXITS) for user, _ in uses(call))
-    return is_fresh(facts, call.args[1], call, as_leaf or is_kept)
+    # A write rebuilds the graph of a view, which drops its hooks.
+    is_watched = facts.program.features.has(Feature.GRADIENT_HOOKS, Feature.ASKED_GRADIENTS)
+    return is_fresh(facts, call.args[1], call, as_leaf or is_kept or is_watched)
 
 
 def _unwrapped(facts: Facts, call: Op, flag: ast.expr | None) -> Replace:
