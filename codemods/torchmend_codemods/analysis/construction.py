@@ -73,7 +73,7 @@ class Construction:
 
     def is_unshared(self, target: Op, at: Op) -> bool:
         """Whether this function made the tensor or its module, and has shown it to nobody."""
-        if self._program.features.has(Feature.REGISTRATION_HOOKS):
+        if self._program.features.has(Feature.WATCHED_BUILDING, Feature.FUNCTION_MODES):
             return False
         chain = list(self._owners(target))
         for depth, owner in enumerate(chain):
@@ -115,7 +115,20 @@ class Construction:
     def _intercepts(self, owner: Op) -> bool:
         """Whether storing a layer on the object runs code of the project."""
         classes = classes_in(self._program.local_value(owner))
-        return any(self._program.classes.member(cls, name) for cls in classes for name in _STORING)
+        return any(
+            self._program.classes.member(cls, name) or self._is_redefined(cls, name)
+            for cls in classes
+            for name in _STORING
+        )
+
+    @memo
+    def _is_redefined(self, cls: Function, name: str) -> bool:
+        """Whether a subclass, or a mixin of one, may run code under that name."""
+        classes = self._program.classes
+        heirs = (*classes.subclasses(cls), *classes.with_computed_base)
+        others = {base for each in heirs for base in classes.lineage(each)}
+        bodies = (each.body for each in others.difference(classes.lineage(cls)))
+        return any(op.literal is ... for body in bodies for op in body.bindings.get(name, ()))
 
     @memo
     def _stores(self, function: Function) -> dict[Key, list[Op]]:
@@ -276,8 +289,10 @@ class Construction:
             return False
         classes, owner = self._program.classes, self._program.local_value(store.args[0])
         members = (op for cls in classes_in(owner) for op in classes.member(cls, store.name))
-        is_made = any(op.kind is Kind.CALL for op in members)
-        return is_made or (is_open(owner) and bool(classes.with_property(store.name)))
+        if any(op.kind is Kind.CALL for op in members):
+            return True
+        is_redefined = any(self._is_redefined(cls, store.name) for cls in classes_in(owner))
+        return is_redefined or (is_open(owner) and bool(classes.with_property(store.name)))
 
     def _is_harmless_attribute(self, member: Op, inner: Op | None) -> bool:
         if member.name == "data":
@@ -310,7 +325,10 @@ class Construction:
         known = classes_in(owner)
         if is_open(owner) and member.name != inner.name:
             return not classes.with_property(member.name)
-        return not any(classes.methods(cls, member.name) for cls in known)
+        return not any(
+            classes.methods(cls, member.name) or self._is_redefined(cls, member.name)
+            for cls in known
+        )
 
     def _keeps_to_itself(self, member: Op) -> bool:
         """Whether its module's constructor made this attribute, and gave it to nothing else."""

@@ -12,6 +12,7 @@ from torchmend_codemods.analysis.project import Module, Project
 
 _ALIAS = re.compile(r"import torch as (\w+)")
 _TAKEN = re.compile(r"from (torch|numpy) import (\([^)]*|.*)")
+_SEEING_PARAMETERS = r"(?:init\.\w+_|Module\.(?:register_parameter|register_buffer|__setattr__))"
 
 
 def _spelled(module: str, name: str) -> str:
@@ -125,9 +126,13 @@ class Feature(Enum):
     # A layer takes anything else for a parameter only once that is gone.
     REMOVED_PARAMETERS = ("delattr _parameters", "del", r"\bdel [\w.]+\.(?:weight|bias)\b")
     GRADIENT_DTYPES = ("grad_dtype",)
-    REGISTRATION_HOOKS = (
+    # A hook or a patch gets the parameters that torch's layers make.
+    WATCHED_BUILDING = (
         "register_module_module_registration_hook register_module_parameter_registration_hook "
         "register_module_buffer_registration_hook",
+        "init register_parameter register_buffer __setattr__",
+        rf"""\.{_SEEING_PARAMETERS}(?: = |["'])|init\.\w+_ = """
+        r"""|(?:setattr|patch\.\w+)\((?:[\w.]*\b)(?:init,|Module, *["'](?:register|__set))""",
     )
     FORWARD_HOOKS = ("register_forward_hook register_module_forward_hook",)
     CACHED_PARAMETRIZATIONS = ("", "cached", r"\bcached(?:\(\)| as )")

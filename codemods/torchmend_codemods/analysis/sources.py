@@ -34,7 +34,7 @@ Axis = Literal["dtype", "device"]
 DEFAULT = "default"
 _JOINING = torch_ops.words("cat stack concat concatenate hstack vstack clone pad roll flip repeat")
 _FLATTENING = ("_flatten_dense_tensors", "parameters_to_vector")
-_EXACT_ON_INTEGERS = torch_ops.words("abs neg positive clone")
+_EXACT_ON_INTEGERS = torch_ops.words("neg positive clone")
 
 
 class Role(IntEnum):

@@ -192,7 +192,8 @@ def _wrapped(facts: Facts, head: Site, slot: Slot, inner: list[Edit]) -> list[Ed
             return inner
         parts = (facts.span(made.node.args[0]),)
         return [*inner, Replace(value, f"torch.nn.Parameter({{0}}{flag})", parts)]
-    if not operation and facts.program.features.has(Feature.PARAMETER_SUBCLASSES):
+    may_be_given = not operation or operation.aliases
+    if may_be_given and facts.program.features.has(Feature.PARAMETER_SUBCLASSES):
         # `nn.Parameter` refuses one of those.
         return [*inner, Replace(value, f"torch.nn.Parameter({{0}}.detach(){flag})", (value,))]
     # A parameter detaches what it is given.
