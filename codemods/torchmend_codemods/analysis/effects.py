@@ -417,8 +417,10 @@ class Effects:
             return set()
         if callees := program.known_callees(op):
             return self._written_by_calls(callees)
-        is_unseen = not op.method and is_open(program.known(op.args[0]))
-        return set(self._places.named(given) if is_unseen and self._reshapes_arguments else ())
+        called = program.known(op.args[0])
+        is_unseen = not op.method and is_open(called)
+        is_written = _has_in_place_layer(called) or (is_unseen and self._reshapes_arguments)
+        return set(self._places.named(given) if is_written else ())
 
     @cached_property
     def _reshapes_arguments(self) -> bool:
@@ -443,9 +445,7 @@ class Effects:
         return [op.args[1]] if called and self.works_in_place(op.args[0], called) else []
 
     def works_in_place(self, layer: Op, value: Value) -> bool:
-        atoms = (atom.atom if isinstance(atom, Inside) else atom for atom in value)
-        varied = (atom for atom in atoms if isinstance(atom, Layer) and atom.is_varied)
-        if any("Loss" not in atom.name and atom != _RENORMING for atom in varied):
+        if _has_in_place_layer(value):
             return True
         is_activation = Is.UNKNOWN in value and layer.name not in torch_ops.TABLE
         is_activation = is_activation or any(
@@ -463,3 +463,9 @@ class Effects:
         written = {place for op in function.body.ops for place in self.writes(op)}
         aliases = (alias for place in written for alias in self._places.aliases(place))
         return [place.coarse for place in aliases if place.outlives(function)]
+
+
+def _has_in_place_layer(called: Value) -> bool:
+    atoms = (atom.atom if isinstance(atom, Inside) else atom for atom in called)
+    varied = (atom for atom in atoms if isinstance(atom, Layer) and atom.is_varied)
+    return any("Loss" not in atom.name and atom != _RENORMING for atom in varied)

@@ -45,7 +45,8 @@ class Feature(Enum):
         r"""["']meta["']|\.to\((?:[\w.]*\.)?device\b|\bdevice\s*=\s*(?!["']cpu|[\w.]+\.device\b)""",
     )
     COMPLEX = (
-        "fft rfft cfloat cdouble complex complex64 complex128 view_as_complex polar stft eig 1j",
+        "fft rfft cfloat cdouble complex complex64 complex128 view_as_complex polar stft eig 1j "
+        "eigvals",
     )
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (

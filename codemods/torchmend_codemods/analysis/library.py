@@ -59,7 +59,8 @@ _TRAITS_BY_NAME = {
     **dict.fromkeys(("fully_shard", "distribute_tensor", "parallelize_module"), Is.SHARDED),
     **dict.fromkeys(("distribute_module", "from_local"), Is.SHARDED),
     **dict.fromkeys(("view_as_complex", "complex", "polar", "cfloat", "cdouble"), Is.COMPLEX),
-    **dict.fromkeys(("fft", "rfft", "fft2", "rfft2", "conj", "_neg_view"), Is.COMPLEX),
+    **dict.fromkeys(words("fft fft2 fftn rfft rfft2 rfftn ifft ifft2 ifftn ihfft"), Is.COMPLEX),
+    **dict.fromkeys(("stft", "eigvals", "eig", "conj", "_neg_view"), Is.COMPLEX),
     **dict.fromkeys(("from_numpy", "half", "double", "bfloat16", "frombuffer"), Is.FOREIGN),
 }
 _KEPT_BY_VIEWS = frozenset({Is.INTEGER, Is.INFERENCE})
@@ -184,6 +185,8 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         return {Is.TEXT}
     if name in RECORDS or dotted.startswith(("pandas.", "PIL.", "sklearn.")):
         return {Is.RECORD}
+    if dotted == "collections.defaultdict" and given and given[0].name in ("int", "float"):
+        return {Is.UNKNOWN, *holding(NUMBER)}
     if dotted in _UNPICKLING:
         return {Is.UNKNOWN, Is.FOREIGN}
     if dotted in PASSING and given:
@@ -236,7 +239,8 @@ def _torch_result(dotted: str, name: str, call: Op, value: Evaluate) -> Iterable
     if dotted.startswith("torch.optim.") and name[0].isupper():
         return {Is.RECORD}
     if name == "DataLoader":
-        return holding(UNKNOWN if "collate_fn" in call.keywords else {Is.TENSOR})
+        # Python's floats are collated in double precision.
+        return holding(UNKNOWN if "collate_fn" in call.keywords else {Is.TENSOR, Is.FOREIGN})
     if name in ("weight_norm", "spectral_norm", "compile", "script", "trace", "fully_shard"):
         return found.union(*given[:1])
     is_pretrained = name == "from_pretrained"

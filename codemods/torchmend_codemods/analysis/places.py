@@ -35,6 +35,7 @@ _HANDING_ON = (
 )
 _HELD = torch_ops.PARAMETER_NAMES | {ANY, "param_groups", "optimizer"}
 _OF_HOLDERS = _INSIDE | torch_ops.PARAMETER_NAMES | {"data", "step", "param_groups"}
+_KEEPING_TENSORS = ("Loss", "Embedding.from_pretrained", "EmbeddingBag.from_pretrained")
 _PLAIN = frozenset({Is.NUMBER, Is.TEXT})
 _UNITING = frozenset((Kind.PHI, Kind.COLLECT))
 _SPECIAL = {Kind.ITEM: "__getitem__", Kind.ELEMENT: "__iter__"}
@@ -387,8 +388,8 @@ class Places:
         given = [*call.inputs[1:], *([call.receiver] if call.method and not is_layer else [])]
         adding = (use for use, _ in uses(call) if use.name == "add_param_group")
         given += [group for use in adding for each in use.calls() for group in each.inputs[1:]]
-        if self._program.symbols.callee(call).endswith("Loss"):
-            yield from (each for op in given for each in self.named(op))  # As class weights.
+        if self._program.symbols.callee(call).endswith(_KEEPING_TENSORS):
+            yield from (each for op in given for each in self.named(op))
         for held in (each for op in filter(self.has_parameters, given) for each in self.named(op)):
             yield held.plus(ANY, GRAD) if place.is_gradient else held.plus(ANY)
             yield from [held] * (path[0] == "param_groups" or path == (ANY,))

@@ -40,6 +40,7 @@ from torchmend_codemods.analysis.values import (
     Is,
     Layer,
     Method,
+    Value,
     is_only,
     item,
     kinds,
@@ -106,7 +107,7 @@ class Evidence:
             operation, sources = program.operation(op), None
             if operation and op.kind is not Kind.ITEM:
                 sources = self._dtype_sources(op, operation)
-            elif op.kind is Kind.CALL and (chains := layers.chains(program, self._sizes, op)):
+            elif chains := self._chains(op):
                 if all(any(each.name in layers.WEIGHTED for each in run) for run in chains):
                     sources = []
                 elif all(each.name in layers.SAME_SHAPE for run in chains for each in run):
@@ -125,6 +126,13 @@ class Evidence:
             Feature.GIVEN_WEIGHTS, Feature.ARRAYS_AS_TENSORS, Feature.COMPLEX
         )
         return not program.mixes_floats and not is_given
+
+    def _chains(self, op: Op) -> list[list[Layer]] | None:
+        """The layers that compute it, unless a hook may replace what they get or give."""
+        program = self._program
+        is_hooked = program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
+        is_call = op.kind is Kind.CALL and not is_hooked
+        return layers.chains(program, self._sizes, op) if is_call else None
 
     def _is_filled_elsewhere(self, op: Op) -> bool:
         """Whether it is a list or a dictionary to which other functions may add."""
@@ -148,7 +156,7 @@ class Evidence:
                 sources = ()
             elif operation and ("e" in operation.letters or operation.name in _ORDER_KEEPING):
                 sources = [op for op in operation.inputs if not program.symbols.dotted(op)]
-            elif op.kind is Kind.CALL and (chains := layers.chains(program, self._sizes, op)):
+            elif chains := self._chains(op):
                 is_plain = all(each.name in _PLAIN_LAYERS for run in chains for each in run)
                 is_plain = (
                     is_plain and not self._sizes.resolve(op.args[0]).op.args[5:]
@@ -210,10 +218,17 @@ class Evidence:
         for op in definitions(value):
             call = op.args[0] if op.kind is Kind.UNPACK else op
             if call.kind is Kind.CALL and not program.operation(call):
-                results = results_of(program.graph.callees(call, program.known(call.args[0])))
+                results = results_of(program.graph.callees(call, self._with_overrides(call)))
                 for result in map(program.local_value, results):
                     found |= result if call is op else item(result, op.name)
         return Is.NUMBER in found
+
+    def _with_overrides(self, call: Op) -> Value:
+        """What it calls, and what subclasses define in the place of that."""
+        classes, called = self._program.classes, self._program.known(call.args[0])
+        methods = (atom for atom in called if isinstance(atom, Method))
+        bound = (op for each in methods for op in classes.overrides(each.cls, each.function.name))
+        return called | {op.function.body.defined[op] for op in bound if op.kind is Kind.DEFINE}
 
     def may_be_empty_sum(self, value: Op) -> bool:
         """Whether it may be the number that the builtin `sum` starts from, perhaps scaled."""
@@ -330,9 +345,7 @@ class Evidence:
                 like = made.device.like
                 return is_there(like) if like else _device_key(made.device) == wanted
             if operation is None:
-                is_layer = op.kind is Kind.CALL and layers.chains(program, self._sizes, op)
-                is_hooked = program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
-                return bool(is_layer and op.args[1:]) and not is_hooked and is_there(op.args[1])
+                return bool(self._chains(op) and op.args[1:]) and is_there(op.args[1])
             if operation.name in _MOVING or "device" in op.keywords or "d" not in operation.letters:
                 return False
             is_joint = "e" in operation.letters or operation.name in _PRODUCTS
@@ -359,6 +372,7 @@ class Evidence:
                 sources = [] if is_row else list(op.args[:1])
             elif operation:
                 is_lost = operation.name in _RESHAPING | _MAKING | _LOWERING | torch_ops.REDUCTIONS
+                is_lost = is_lost and "keepdim" not in operation.keywords
                 sources = [] if is_lost else list(operation.inputs)
             elif op.kind is Kind.CALL and not program.callees(op):
                 called = [a.name for a in program.local_value(op.args[0]) if isinstance(a, Layer)]
