@@ -403,6 +403,8 @@ class Effects:
         )
         if op.method in _RESETTING and not program.callees(op):
             found |= {place.plus(ANY) for place in named(op.receiver)}
+        if asks_callers:
+            found |= self._written_by_given_layer(op)
         called = leaves(program.local_value(op.args[0])) if op.kind is Kind.CALL else set()
         if not called.isdisjoint(_WRITING_LAYERS):
             found |= {place.plus(ANY) for place in named(op.args[0])}
@@ -417,10 +419,18 @@ class Effects:
             return set()
         if callees := program.known_callees(op):
             return self._written_by_calls(callees)
-        called = program.known(op.args[0])
-        is_unseen = not op.method and is_open(called)
-        is_written = _has_in_place_layer(called) or (is_unseen and self._reshapes_arguments)
-        return set(self._places.named(given) if is_written else ())
+        is_unseen = not op.method and is_open(program.known(op.args[0]))
+        if is_unseen and self._reshapes_arguments:
+            return set(self._places.named(given))
+        return self._written_by_given_layer(op)
+
+    def _written_by_given_layer(self, op: Op) -> set[Place]:
+        """The input of a layer that works in place, where only callers may show that."""
+        program = self._program
+        if op.kind is not Kind.CALL or program.symbols.callee(op) or program.operation(op):
+            return set()
+        inputs = op.args[1:2] if _has_in_place_layer(program.known(op.args[0])) else ()
+        return {place for each in inputs for place in self._places.named(each)}
 
     @cached_property
     def _reshapes_arguments(self) -> bool:
