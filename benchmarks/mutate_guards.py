@@ -43,7 +43,7 @@ MODULES = [
     *(f"analysis/{m}.py" for m in ("purity", "laziness", "liveness", "effects", "reflection")),
     *(f"analysis/{m}.py" for m in ("sites", "hooks", "patches", "classes", "places", "backward")),
     *(f"analysis/{m}.py" for m in ("gradients", "scalars", "features", "loops/backprop")),
-    *(f"analysis/{m}.py" for m in ("records", "activations", "specials", "program")),
+    *(f"analysis/{m}.py" for m in ("records", "activations", "specials", "program", "flags")),
 ]
 # One byte for each mutant, in a file, so that the commands that tests start share them.
 REACHED, OFF = 1, 2

@@ -233,7 +233,7 @@ class Construction:
             found = [op for op in function.body.named[root.name] if op.kind is Kind.FREE]
         loads = (load for op in found for load in self._program.symbols.loads(op))
         is_visible = root.kind is Kind.FREE or any(loads) or self._has_other_names(start)
-        if is_visible and any(map(self._may_run_project, members(function, between))):
+        if is_visible and any(map(self._program.may_run_project, members(function, between))):
             return False
         if root is function.this:
             found += _super_calls(function)
@@ -261,10 +261,6 @@ class Construction:
         return not is_own or any(
             op.bit & earlier and callee(op) not in _INSPECTING for op in handed
         )
-
-    def _may_run_project(self, op: Op) -> bool:
-        program = self._program
-        return op.kind is Kind.CALL and not (program.operation(op) or program.symbols.callee(op))
 
     def _is_harmless(self, user: Op, used: Op, inner: Op | None = None) -> bool:
         """`used` is the tensor, or else an object that holds it by way of `inner`."""

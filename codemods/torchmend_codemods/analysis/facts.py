@@ -13,6 +13,7 @@ from torchmend_codemods.analysis.agreement import Agreement
 from torchmend_codemods.analysis.backward import Backward
 from torchmend_codemods.analysis.construction import Construction
 from torchmend_codemods.analysis.effects import Effects
+from torchmend_codemods.analysis.flags import Flags
 from torchmend_codemods.analysis.gradients import Gradients
 from torchmend_codemods.analysis.handlers import Handlers
 from torchmend_codemods.analysis.holders import Holders
@@ -51,6 +52,7 @@ class Analysis:
         self.liveness = Liveness(program, places, gradients, backward, self.effects)
         activations = Activations(program, gradients)
         self.views = Views(program, places, gradients, activations)
+        self.flags = Flags(program)
         self.hooks = Hooks(program, gradients, activations, self.views)
         self.dtypes = Agreement(program, places, "dtype")
         self.devices = Agreement(program, places, "device")

@@ -181,6 +181,8 @@ def outside_result(dotted: str, call: Op, value: Evaluate) -> Iterable[Atom]:
         return arithmetic(value(given[0]), value(given[-1]))
     if dotted in NUMBER_FUNCTIONS or dotted.startswith(("math.", "random.uniform")):
         return NUMBER
+    if dotted == "complex" or dotted.startswith("cmath."):
+        return {Is.NUMBER, Is.COMPLEX}
     if dotted in ("str", "repr") or dotted.startswith("os.path."):
         return {Is.TEXT}
     if name in RECORDS or dotted.startswith(("pandas.", "PIL.", "sklearn.")):

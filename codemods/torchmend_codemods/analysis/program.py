@@ -129,6 +129,10 @@ class Program:
         found = self.operations.as_method(op)
         return found if found and self.may_be_tensor(op.receiver) else None
 
+    def may_run_project(self, op: Op) -> bool:
+        """Whether it calls anything but a library's function or a tensor's method."""
+        return op.kind is Kind.CALL and not (self.operation(op) or self.symbols.callee(op))
+
     def may_be_own_method(self, call: Op) -> bool:
         """Whether what looks like a tensor's method may be one of the project's."""
         if not call.method or self.symbols.callee(call) or not self.operation(call):

@@ -245,8 +245,10 @@ class Views:
         for holder in function.body.variables:
             for view in self._held_views(holder) if holder.function is function else ():
                 later = [each for each in holder.users if each.name not in _IGNORING_VIEWS]
+                is_captured = any(self._program.symbols.loads(holder))
+                during = after(holder) if is_captured else before(later, holder.bit)
                 for root in {place.root for place in self._viewed(view)}:
-                    found.setdefault(root, []).append((view, before(later, holder.bit)))
+                    found.setdefault(root, []).append((view, during))
         return found
 
     def _viewed(self, view: Op) -> frozenset[Place]:
@@ -304,9 +306,21 @@ class Views:
             for view, during in views[root]:
                 if during & write.bit and overlap(self._viewed(view), own):
                     yield view
+        for home in dict.fromkeys(place.root.function for place in in_order(own)):
+            shared = self._views_of_scope(home) if home is not function else ()
+            yield from (view for view in shared if overlap(self._viewed(view), own))
         for start, view, viewed in (*self._stashed.get(function, ()), *self._lent(function)):
             if overlap(viewed, own) and after(start) & write.bit:
                 yield view
+
+    @memo
+    def _views_of_scope(self, scope: Function) -> list[Op]:
+        """Those that its variables hold. An inner function may run while any of them does."""
+        named = (each for views in self._named_views(scope).values() for each in views)
+        declared = scope.module.declared.values()
+        inner = scope.body.defined.values() if any(declared) else ()
+        stored = (view for each in inner for view in self._stored_views(each))
+        return [*(view for view, during in named if during), *stored]
 
     @memo
     def _lent(self, function: Function) -> list[tuple[Op, Op, frozenset[Place]]]:

@@ -55,6 +55,7 @@ def obstacle(facts: Facts, fill: Fill) -> Obstacle | None:
     for slot in (*(write.slot for write in fill.writes), *fill.reads):
         is_alike = slot.dim == first.dim and len(slot.indices) == len(first.indices)
         is_whole = slot is first or is_integer(facts.program, at[slot.indices[0]])
+        is_whole = is_whole and not loops.evidence.may_be_flag(at[slot.indices[0]])
         if not is_alike or not is_whole or not _keeps_index(fill, slot):
             detail = f"{quote(facts.source, slot.node)} is not a plain use of one slot"
             return Obstacle(Cause.UNEVEN_SLOTS, detail)

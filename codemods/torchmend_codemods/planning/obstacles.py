@@ -145,6 +145,7 @@ def _of_new_version(facts: Facts, site: Site, write: Op) -> Obstacle | None:
     nearby = (*views.chain(target), *older, *handed)
     view = next(filter(views.is_brittle, nearby), None) or views.in_callers(target, False)
     view = view or next(chain(rebuilt, filter(views.is_of_flagged, handed)), None)
+    view = view or analysis.flags.earlier_view(target)
     is_hooked = any(map(analysis.gradients.is_hooked, filter(None, (view, *nearby))))
     if is_hooked or analysis.hooks.watch_view_of(target):
         detail = f"a write to {name} that autograd sees drops the hook of any view of it"

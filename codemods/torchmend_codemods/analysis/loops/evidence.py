@@ -223,6 +223,16 @@ class Evidence:
                     found |= result if call is op else item(result, op.name)
         return Is.NUMBER in found
 
+    def may_be_flag(self, index: Op) -> bool:
+        """Whether it may be a `bool`, which is a mask to a tensor and a position to a list."""
+        pending = [index]
+        for op in pending:
+            is_test = op.kind is Kind.OPERATOR and op.name in torch_ops.COMPARISONS
+            if is_test or type(op.literal) is bool or self._program.symbols.callee(op) == "bool":
+                return True
+            pending += [each for each in self.origins(op) or () if each not in pending]
+        return False
+
     def _with_overrides(self, call: Op) -> Value:
         """What it calls, and what subclasses define in the place of that."""
         classes, called = self._program.classes, self._program.known(call.args[0])

@@ -14,6 +14,7 @@ from torchmend_codemods.analysis.loops.fills import LOOPS, Fill, Slot, Write
 from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number, unknown
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
+from torchmend_codemods.analysis.torch_ops import METADATA
 from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, kinds
 
 _ZERO, _ONE = number(0), number(1)
@@ -90,6 +91,8 @@ class Orders:
             return None
         if len(counts) != len(loops) or loops[0] is not fill.statements[-1]:
             return None
+        if self._may_reread(fill.made, *(at[vars(loop)["iter"]] for loop in loops)):
+            return None
         early = [write for write in fill.writes if write not in fill.looped]
         extents = [self._sizes.extent(fill.made, slot.dim + n) for n in range(len(loops))]
         if isinstance(slot.indices[0], ast.Slice):
@@ -116,6 +119,22 @@ class Orders:
             return None
         is_behind = all(self._is_written(fill, read, starts[0] or 0) for read in fill.reads)
         return Order(skips_first=skips_first) if is_behind else None
+
+    def _may_reread(self, *sized: Op) -> bool:
+        """Whether they read one attribute twice, with code in between that may set it."""
+        program, parts, by_name = self._program, list(sized), dict[str, list[int]]()
+        for op in parts:
+            is_known = program.operation(op) or program.symbols.callee(op)
+            is_onward = is_known or op.kind not in (Kind.CALL, Kind.PHI)
+            parts += [each for each in op.inputs if is_onward and each not in parts]
+            if op.kind is Kind.ATTRIBUTE and op.name not in METADATA and not any(op.calls()):
+                by_name.setdefault(op.name, []).append(op.index)
+        ops = sized[0].function.body.ops
+        return any(
+            any(map(program.may_run_project, ops[min(reads) : max(reads)]))
+            and self._sizes.surgery.may_set(name)
+            for name, reads in by_name.items()
+        )
 
     def has_distinct_slots(self, fill: Fill) -> bool:
         """Whether no slot is written twice."""

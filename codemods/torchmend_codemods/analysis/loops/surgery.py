@@ -19,7 +19,11 @@ _BY_KEY = re.compile(
     r"|\.__class__ *=(?!=)|(?<!self)\.weight *= *(?:[\w.]*Parameter\(|\w+\n)"
     r"|(?<!\))(?<!object)\.__setattr__\(|\.weight(?:\.data *= *|\.set_\()[^\n]*(?:\[|select|narrow)"
 )
-_ANY_SETTER = wrapped(r"setattr\((?!self,)[\w.]+, *[\w.]+,")
+_ANY_SETTERS = {
+    "setattr": wrapped(r"setattr\((?!self,)[\w.]+, *[\w.]+,"),
+    "vars": re.compile(r"vars\((?!self\))[\w.]+\)(?:\.update\(|\[\w+\] *=)"),
+    "__dict__": re.compile(r"(?<!self)\.__dict__(?:\.update\(|\[\w+\] *=)"),
+}
 # No container of layers takes a slice or several indices, which most stores to tensors have.
 _ITEM_STORE = re.compile(r"""(\[[^][()'"{}#,:\n]*[,:][^][()'"{}#\n]*)?\] *= *[A-Za-z_]""")
 
@@ -37,10 +41,18 @@ class Surgery:
         """Whether a string ends in the name, and a file sets any attribute that it is told."""
         return self._sets_any_name and self._program.graph.reflection.is_named(name)
 
+    def may_set(self, name: str) -> bool:
+        """Whether some code sets such an attribute from outside, or whichever one it is told."""
+        return self._sets_any_name or self._program.classes.is_replaced(name)
+
     @cached_property
     def _sets_any_name(self) -> bool:
-        files = self._program.project.mentioning("setattr")
-        return any(_ANY_SETTER.search(file.text) for file in files)
+        mentioning = self._program.project.mentioning
+        return any(
+            pattern.search(file.text)
+            for word, pattern in _ANY_SETTERS.items()
+            for file in mentioning(word)
+        )
 
     @cached_property
     def swaps_layers(self) -> bool:
