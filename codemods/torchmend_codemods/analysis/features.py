@@ -74,7 +74,10 @@ class Feature(Enum):
         r"nn\.Embedding\w*\((?:(?:[^(),=]+, *){6}True|[^()]*\*\*\w)",
     )
     SPARSE_PARAMETERS = ("", SPARSE[0], r"Parameter\(.*(?:to_sparse|sparse_c\w+_tensor)")
-    QUANTIZING = ("quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic",)
+    QUANTIZING = (
+        "quantize_per_tensor quantize_per_channel quantize_per_tensor_dynamic QuantStub "
+        "qint8 quint8 qint32 quint4x2 quint2x4",
+    )
     PASSED_MODES = ("", "inference_mode", r"torch\.inference_mode\b(?!\()")
     GRADIENT_GRAPHS = (
         "",

@@ -49,7 +49,9 @@ RECORDS = words(
 _ON_NUMBERS = words(
     "sqrt log log2 log10 exp power prod abs sin cos floor ceil minimum maximum clip"
 )
-_INTEGER_DTYPE = re.compile(r"torch\.(?:u?int\d*|long|short|bool|.*(?:Long|Int|Byte|Bool)Tensor)")
+_INTEGER_DTYPE = re.compile(
+    r"int|bool|torch\.(?:u?int\d*|long|short|bool|.*(?:Long|Int|Byte|Bool)Tensor)"
+)
 _INTEGER_RESULTS = torch_ops.COMPARISONS | words(
     "long int short char byte bool argmax argmin argsort randint randperm arange nonzero "
     "bincount argwhere bucketize count_nonzero multinomial one_hot searchsorted isin any all"

@@ -97,6 +97,19 @@ class Program:
         built = self.classes.built_by_name(cls) if any(files) else ()
         return any(self.operations.grad_mode(op) == "inference_mode" for op in built)
 
+    @cached_property
+    def switching_calls(self) -> set[Op]:
+        """The calls that may leave another grad mode behind, also by way of a callback."""
+        word = "set_grad_enabled"
+        files = self.project.mentioning(word) if self.features.has(Feature.MODE_SWITCHES) else ()
+        named = (each for file in files for each in file.functions_at(file.offsets(word)))
+        pending, found = list(filter(self.operations.switches, named)), set[Op]()
+        for function in pending:
+            calls = {call.op for call in self.graph.callers(function).calls} - found
+            found |= calls
+            pending += {op.function for op in calls}
+        return found
+
     def builds_object(self, op: Op) -> bool:
         """Whether it calls a class, or something of a library's that may keep its arguments."""
         if op.kind is not Kind.CALL or not op.inputs[1:]:
@@ -193,16 +206,33 @@ class Program:
         is_member = named.kind is Kind.ATTRIBUTE or named.kind is Kind.FREE
         if is_member and self.classes.is_replaced(named.name):
             return []
-        return [] if call.method and self.may_be_exchanged(call.receiver) else found
+        return [] if self.may_be_exchanged(named) else found
 
     def may_be_exchanged(self, op: Op) -> bool:
         """Whether it is, or belongs to, a field that other code than its class's may set."""
         op = identity(op)
+        if op.kind in (Kind.ITEM, Kind.ELEMENT):
+            return self.may_be_exchanged(op.args[0])
         if op.kind is not Kind.ATTRIBUTE or self.symbols.resolve(op) != {op}:
             return False
-        owners = classes_in(self.local_value(op.args[0]))
-        is_settled = all(self.classes.is_settled(cls, op.name) for cls in owners)
-        return not is_settled or self.may_be_exchanged(op.args[0])
+        return self.may_be_exchanged(op.args[0]) or any(
+            not self.classes.is_settled(cls, op.name) or self._is_made_by_override(cls, op.name)
+            for cls in classes_in(self.local_value(op.args[0]))
+        )
+
+    @memo
+    def _is_made_by_override(self, cls: Function, field: str) -> bool:
+        """Whether a method or a class attribute that a subclass redefines gives its value."""
+        classes = self.classes
+        parts = dict.fromkeys(store.stored for store in classes.fillings(cls, field))
+        for op in (pending := list(parts)):
+            is_own = op.kind is Kind.ATTRIBUTE and classes.class_of_self(op.args[0])
+            if is_own and classes.member(cls, op.name) and classes.overrides(cls, op.name):
+                return True
+            sources = dict.fromkeys((*op.inputs, *results_of(self.callees(op))))
+            pending += [each for each in sources if each not in parts]
+            parts |= sources
+        return False
 
     def _has_one_meaning(self, callee: Atom) -> bool:
         """Whether no override can run in its place, and no hook beside it."""

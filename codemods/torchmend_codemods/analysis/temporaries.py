@@ -178,6 +178,7 @@ class Temporaries:
             for atom in value
         )
         is_computing = is_computing and not self._intercepts_layers
+        is_computing = is_computing and not self._program.may_be_exchanged(call.args[0])
         is_loading = call.method == "load_state_dict" and not self._has_own_loader
         return bool(is_computing) or is_loading or self._program.symbols.callee(call) in CONSUMING
 

@@ -192,6 +192,7 @@ def _may_switch_mode(facts: Facts, fill: Fill, slot: Slot) -> bool:
         not all(each and program.symbols.callee(each).endswith(inert) for each in managers)
         or any(each.name.endswith("set_grad_enabled") for each in fill.ops)
         or any(map(program.operations.switches, facts.analysis.loops.sizes.helpers(fill.ops)))
+        or not program.switching_calls.isdisjoint(fill.ops)
     )
 
 

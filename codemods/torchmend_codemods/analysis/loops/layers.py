@@ -108,7 +108,8 @@ def _callee(program: Program, sizes: Sizes, call: Op) -> Value:
 
 def _declared_callee(program: Program, sizes: Sizes, call: Op) -> Value:
     callee = identity(call.args[0])
-    if callee.kind is Kind.ATTRIBUTE and program.classes.is_replaced(callee.name):
+    is_replaced = callee.kind is Kind.ATTRIBUTE and program.classes.is_replaced(callee.name)
+    if is_replaced or program.may_be_exchanged(callee):
         return frozenset()
     if callee.kind in (Kind.ELEMENT, Kind.ITEM):
         built = sizes.resolve(callee.args[0]).op
