@@ -170,6 +170,13 @@ class Guards:
         owners = {key(each) for each in (like, fill.made) if each}
         return not all(self._cast_like(write.value) in owners for write in fill.writes)
 
+    @cached_property
+    def may_round_integers(self) -> bool:
+        """`stack` gives integers the dtype of floats beside them, which may hold fewer digits."""
+        fill, program = self._fill, self._facts.program
+        is_wider = program.mixes_floats or Is.INTEGER in program.local_value(fill.made)
+        return is_wider and self.casts and self._loops.evidence.may_vary_in_dtype(fill)
+
     def _cast_like(self, value: Op) -> Key | None:
         """The x of `value.to(x.dtype)`."""
         value = identity(value)

@@ -91,6 +91,7 @@ class Spelling:
         # Without its comments, in which a plain word such as `steps` is common.
         text = ast.unparse(function.node) if function.outer else function.module.text
         long = f"{self._fill.name}_{role}"
+        may_be_short = may_be_short and not re.search(r"\b(?:locals|vars)\(\)", text)
         names = chain([role] * may_be_short, [long], (f"{long}_{number}" for number in count(2)))
         return next(name for name in names if not re.search(rf"\b{name}\b", text))
 

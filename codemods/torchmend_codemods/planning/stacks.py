@@ -92,7 +92,7 @@ class _Writer:
         # Whether values are read back, or meet others in the list.
         self._casts_each = bool(
             form is Form.ROWS or self._is_seeded or fill.reads or self._writes[1:]
-        )
+        ) or (is_guarded and guards.may_round_integers)
 
     def rewrite(self) -> Rewrite:
         fill, span, spell = self._fill, self._facts.span, self._spell

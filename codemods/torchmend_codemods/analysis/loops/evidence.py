@@ -127,6 +127,26 @@ class Evidence:
         )
         return not program.mixes_floats and not is_given
 
+    def may_vary_in_dtype(self, fill: Fill) -> bool:
+        """Whether a round may get integers from a branch, or a list of tensors or functions."""
+        program, pending = self._program, [fill.looped[0].value]
+        for op in pending:
+            operation, value = program.operation(op), program.known(op)
+            if op.index not in fill.region or any(map(program.is_module, value)):
+                continue
+            sources: Iterable[Op] = op.args[:1] if op.kind is Kind.CALL else op.inputs
+            if op.kind in (Kind.ITEM, Kind.ELEMENT):
+                if Is.CONTAINER in program.known(op.args[0]) and not is_only(value, NUMBER):
+                    return True
+                sources = op.args[:1]
+            elif operation:
+                is_fixed = operation.name in torch_ops.CASTS or operation.name in _PRODUCTS
+                sources = () if is_fixed else operation.inputs
+            elif Is.INTEGER in value:
+                return True
+            pending += [each for each in sources if each not in pending]
+        return False
+
     def _chains(self, op: Op) -> list[list[Layer]] | None:
         """The layers that compute it, unless a hook may replace what they get or give."""
         program = self._program

@@ -15,7 +15,7 @@ from torchmend_codemods.analysis.loops.sizes import Size, Sizes, number, unknown
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.torch_ops import METADATA
-from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, kinds
+from torchmend_codemods.analysis.values import TENSORS, Instance, Is, is_only, is_open, kinds
 
 _ZERO, _ONE = number(0), number(1)
 
@@ -241,6 +241,9 @@ class Orders:
         value = kinds(passed(program, items))
         if any(isinstance(atom, Instance) for atom in value):
             return False
+        if is_open(value) or program.may_be_exchanged(items):
+            if program.classes.methods_named("__iter__"):
+                return False
         is_own = is_only(value, TENSORS) or not program.project.mentioning("__len__")
         is_layers = bool(value) and not {Is.UNKNOWN, Is.CONTAINER} & value
         files = program.project.mentioning("__len__")
