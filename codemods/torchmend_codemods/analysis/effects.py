@@ -427,7 +427,7 @@ class Effects:
     def _written_by_given_layer(self, op: Op) -> set[Place]:
         """The input of a layer that works in place, where only callers may show that."""
         program = self._program
-        if op.kind is not Kind.CALL or program.symbols.callee(op) or program.operation(op):
+        if not program.may_run_project(op):
             return set()
         inputs = op.args[1:2] if _has_in_place_layer(program.known(op.args[0])) else ()
         return {place for each in inputs for place in self._places.named(each)}

@@ -46,7 +46,7 @@ class Feature(Enum):
     )
     COMPLEX = (
         "fft rfft cfloat cdouble complex complex64 complex128 view_as_complex polar stft eig 1j "
-        "eigvals",
+        "eigvals cmath",
     )
     MEMORY_FORMATS = ("channels_last channels_last_3d",)
     PERMUTING = (

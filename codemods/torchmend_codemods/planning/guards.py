@@ -174,7 +174,7 @@ class Guards:
     def may_round_integers(self) -> bool:
         """`stack` gives integers the dtype of floats beside them, which may hold fewer digits."""
         fill, program = self._fill, self._facts.program
-        is_wider = program.mixes_floats or Is.INTEGER in program.local_value(fill.made)
+        is_wider = program.mixes_floats or fill.allocation.dtype != Target()
         return is_wider and self.casts and self._loops.evidence.may_vary_in_dtype(fill)
 
     def _cast_like(self, value: Op) -> Key | None:
