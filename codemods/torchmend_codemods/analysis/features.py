@@ -212,6 +212,11 @@ class Features:
                 return True
         return False
 
+    @property
+    def hooks_layers(self) -> bool:
+        """Whether a hook may see, or replace, what a layer gets or gives."""
+        return self.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
+
     def _search(self, feature: Feature) -> bool:
         mentioning = self._project.mentioning
         if any(map(mentioning, feature.words)):

@@ -10,7 +10,17 @@ from collections.abc import Iterator
 
 from torchmend_codemods.analysis import torch_ops
 from torchmend_codemods.analysis.features import Feature
-from torchmend_codemods.analysis.ir import Function, Kind, Op, after, bits, definitions, key, uses
+from torchmend_codemods.analysis.ir import (
+    Function,
+    Kind,
+    Op,
+    after,
+    bits,
+    definitions,
+    key,
+    takers,
+    uses,
+)
 from torchmend_codemods.analysis.program import Program
 from torchmend_codemods.analysis.solver import Search
 from torchmend_codemods.analysis.values import Instance
@@ -52,10 +62,8 @@ class Flags:
         operation = self._program.operation(op)
         if not operation or not operation.aliases or operation.writes:
             return False
-        takers = [use for user in op.users for use in [*user.calls()] or [user]]
-        is_spent = takers and all(
-            (taken := self._program.operation(each)) and not taken.aliases for each in takers
-        )
+        taking = [self._program.operation(each) for each in takers(op)]
+        is_spent = taking and all(each and not each.aliases for each in taking)
         is_kept = op in op.function.body.variables or not is_spent
         return is_kept and operation.name not in _NO_VIEWS and not _is_flag(op)
 

@@ -315,6 +315,12 @@ def uses(op: Op) -> Iterator[tuple[Op, Op]]:
             yield user, current
 
 
+def takers(op: Op) -> Iterator[Op]:
+    """Its users, where a method call counts as one use."""
+    for use in op.users:
+        yield from use.calls() if use.kind is Kind.ATTRIBUTE and any(use.calls()) else (use,)
+
+
 def is_literal(op: Op) -> bool:
     """Whether it is a list, tuple or dict to which its function adds nothing."""
     changes = (Kind.STORE_ITEM, Kind.ATTRIBUTE)

@@ -18,7 +18,16 @@ from torchmend_codemods.analysis.calls import CONSTRUCTORS, Context, outermost
 from torchmend_codemods.analysis.effects import Effects, Window
 from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.gradients import EXITS, STORES, Gradients
-from torchmend_codemods.analysis.ir import Function, Kind, Op, after, before, horizon, members
+from torchmend_codemods.analysis.ir import (
+    Function,
+    Kind,
+    Op,
+    after,
+    before,
+    horizon,
+    members,
+    takers,
+)
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.patterns import wrapped
 from torchmend_codemods.analysis.places import Place, Places, in_order, overlap
@@ -276,18 +285,18 @@ class Liveness:
         return self._writes(user, tensor) or bool(self._to_write.nearest(*onward))
 
     def _step_from_alias(self, alias: Op) -> tuple[Conflict | None, list[Op]]:
-        conflicts = (self._of_use(alias, user) for user in _users(alias))
+        conflicts = (self._of_use(alias, user) for user in takers(alias))
         conflict = next(filter(None, conflicts), None)
         return conflict, [] if conflict else self._onward(alias)
 
     def _step_to_write(self, alias: Op) -> tuple[Op | None, list[Op]]:
-        writes = (user for user in _users(alias) if self._writes(user, alias))
+        writes = (user for user in takers(alias) if self._writes(user, alias))
         return next(writes, None), self._onward(alias)
 
     @memo
     def _onward(self, alias: Op) -> list[Op]:
         """Its views, and where it is returned or stored."""
-        later = (each for user in _users(alias) for each in self._aliases_after(alias, user))
+        later = (each for user in takers(alias) for each in self._aliases_after(alias, user))
         return [*self._program.symbols.loads(alias), *later]
 
     @memo
@@ -407,12 +416,6 @@ class Liveness:
             for alias in outer
             for each in in_order(places.at_caller(alias, call))
         ]
-
-
-def _users(alias: Op) -> Iterator[Op]:
-    """A method call counts as one use."""
-    for use in alias.users:
-        yield from use.calls() if use.kind is Kind.ATTRIBUTE and any(use.calls()) else (use,)
 
 
 def _is_handed_on(function: Function) -> bool:

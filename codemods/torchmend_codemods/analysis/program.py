@@ -240,7 +240,7 @@ class Program:
         if isinstance(callee, Method):
             return not overrides(callee.cls, callee.function.name)
         if isinstance(callee, Instance):
-            is_hooked = self.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
+            is_hooked = self.features.hooks_layers
             entries = self._local.entries(callee.cls)
             return bool(entries) and not is_hooked and not overrides(callee.cls, entries[0].name)
         # A package may have a submodule of a function's name, which nobody can call.

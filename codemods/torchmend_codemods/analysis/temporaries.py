@@ -7,7 +7,6 @@ from functools import cached_property
 
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.calls import Call
-from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, uses
 from torchmend_codemods.analysis.memo import memo
 from torchmend_codemods.analysis.program import Program
@@ -185,7 +184,7 @@ class Temporaries:
     @cached_property
     def _intercepts_layers(self) -> bool:
         """Whether a hook, or another `forward`, may get what one of torch's layers is given."""
-        is_hooked = self._program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
+        is_hooked = self._program.features.hooks_layers
         return is_hooked or self._program.classes.is_replaced("forward")
 
     @cached_property

@@ -8,7 +8,6 @@ from enum import Enum, auto
 from torchmend_codemods.analysis import library, torch_ops
 from torchmend_codemods.analysis.calls import Call, results_of
 from torchmend_codemods.analysis.effects import Effects
-from torchmend_codemods.analysis.features import Feature
 from torchmend_codemods.analysis.ir import Function, Kind, Op, identity, uses
 from torchmend_codemods.analysis.loops import layers
 from torchmend_codemods.analysis.loops.callers import passed
@@ -85,7 +84,7 @@ class Aliases:
             return Does.ALIAS
         if dotted:
             return Does.WRITE
-        if program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS):
+        if program.features.hooks_layers:
             if not layers.is_code(program.local_value(op.args[0])):
                 return Does.WRITE
         if chains := layers.chains(program, self._sizes, op):

@@ -131,8 +131,10 @@ class Evidence:
         """Whether a round may get integers from a branch, or a list of tensors or functions."""
         program, pending = self._program, [fill.looped[0].value]
         for op in pending:
+            if op.index not in fill.region:
+                continue
             operation, value = program.operation(op), program.known(op)
-            if op.index not in fill.region or any(map(program.is_module, value)):
+            if any(map(program.is_module, value)):
                 continue
             sources: Iterable[Op] = op.args[:1] if op.kind is Kind.CALL else op.inputs
             if op.kind in (Kind.ITEM, Kind.ELEMENT):
@@ -150,8 +152,7 @@ class Evidence:
     def _chains(self, op: Op) -> list[list[Layer]] | None:
         """The layers that compute it, unless a hook may replace what they get or give."""
         program = self._program
-        is_hooked = program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS)
-        is_call = op.kind is Kind.CALL and not is_hooked
+        is_call = op.kind is Kind.CALL and not program.features.hooks_layers
         return layers.chains(program, self._sizes, op) if is_call else None
 
     def _is_filled_elsewhere(self, op: Op) -> bool:

@@ -171,7 +171,7 @@ class Shapes:
         if is_only(program.local_value(op), NUMBER):
             return Shape((), True)
         if op.kind is Kind.PARAMETER and not (frame and frame.call):
-            if program.features.has(Feature.FORWARD_HOOKS, Feature.INPUT_HOOKS):
+            if program.features.hooks_layers:
                 return Shape()
             # Only constant sizes of the callers are this function's too.
             given = arguments(program, op)
